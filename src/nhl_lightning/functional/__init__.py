@@ -1,0 +1,24 @@
+"""Tensor maths. All of it is differentiable, stays on its input's device and accepts NumPy."""
+
+from nhl_lightning.functional.alignment import cka, kernel_change, target_alignment
+from nhl_lightning.functional.drift import preactivation_drift
+from nhl_lightning.functional.kernels import (
+    kernel_scale,
+    kernel_spectrum,
+    layer_kernel,
+    participation_ratio,
+)
+from nhl_lightning.functional.norms import complexity_bound, group_norms
+
+__all__ = [
+    "cka",
+    "complexity_bound",
+    "group_norms",
+    "kernel_change",
+    "kernel_scale",
+    "kernel_spectrum",
+    "layer_kernel",
+    "participation_ratio",
+    "preactivation_drift",
+    "target_alignment",
+]

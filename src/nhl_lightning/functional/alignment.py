@@ -1,0 +1,101 @@
+"""Centred kernel alignment (CKA) between two sets of features, or features and targets."""
+
+import torch
+from torch import Tensor
+
+from nhl_lightning.functional.centred import Centred, Classes, Scalar
+from nhl_lightning.functional.inputs import Array, as_rows, as_tensor, require_same_rows
+from nhl_lightning.functional.precision import full_precision, widened
+
+
+@full_precision()
+def cka(features_a: Array, features_b: Array, *, debiased: bool = False) -> Scalar:
+    """Linear CKA, ⟨HKH, HK'H⟩ / (‖HKH‖ ‖HK'H‖), of two (rows, neurons) feature matrices.
+
+    From "Similarity of Neural Network Representations Revisited". `debiased` uses the unbiased
+    HSIC estimator, which needs four rows and may be negative. The result is NaN where either side
+    is constant, or varies by no more than its rounding.
+
+    >>> features = torch.tensor([[1.0, 0.0], [0.0, 2.0], [3.0, 1.0]])
+    >>> cka(features, 1e-13 * features.flip(1))
+    tensor(1.)
+    """
+    a, b = as_rows(features_a, "features_a"), as_rows(features_b, "features_b")
+    require_same_rows(features_a=a, features_b=b)
+    return _compare(Centred(a), Centred(b.to(a.device)), debiased)
+
+
+@full_precision()
+def target_alignment(features: Array, targets: Array, *, debiased: bool = False) -> Scalar:
+    """CKA of the features' kernel with Y Yᵀ. Integer targets are classes, with kernel [y = y'].
+
+    >>> features = torch.tensor([[1.0], [1.0], [-1.0], [-1.0]])
+    >>> target_alignment(features, torch.tensor([7, 7, 3, 3]))
+    tensor(1.)
+    """
+    rows, values = as_rows(features, "features"), as_targets(targets)
+    require_same_rows(features=rows, targets=values)
+    centred = Centred(rows)
+    return _compare(target_kernel(values, centred.features), centred, debiased)
+
+
+def kernel_change(now: Array, start: Array) -> Scalar:
+    """1 - CKA of a layer's features now and at the start."""
+    return 1 - cka(now, start)
+
+
+def as_targets(targets: Array) -> Tensor:
+    """Class labels as an integer vector; anything else as a (rows, outputs) float matrix."""
+    values = as_tensor(targets, "targets")
+    rows = as_rows(values, "targets")
+    if values.is_floating_point():
+        return rows
+    if rows.shape[1] == 1:
+        return values.reshape(-1).long()
+    # Integer columns are indicators. Several columns of class numbers have no kernel.
+    return rows.where((rows == 0) | (rows == 1), torch.nan)
+
+
+def target_kernel(targets: Tensor, like: Tensor) -> Centred | Classes:
+    """The centred kernel of `as_targets` values, on the device of the features `like`."""
+    if not targets.is_floating_point():
+        return Classes(targets.to(like.device), like.dtype)
+    if like.device.type == "mps":
+        targets = targets.float()
+    return Centred(widened(targets).to(like.device))
+
+
+def alignment(a: Centred | Classes, b: Centred, inner: Scalar) -> Scalar:
+    """CKA, given ⟨K, K'⟩."""
+    value = inner / (a.energy.sqrt() * b.energy.sqrt())
+    return value.where(a.varies & b.varies, torch.nan).to(b.features.dtype)
+
+
+def debiased_alignment(a: Centred | Classes, b: Centred, inner: Scalar) -> Scalar:
+    """Debiased CKA, given ⟨K, K'⟩; NaN on fewer than four rows."""
+    if b.rows < 4:
+        return torch.full_like(b.energy, torch.nan)
+    own_a, own_b = _hsic(a.energy, a.diagonal, a.diagonal), _hsic(b.energy, b.diagonal, b.diagonal)
+    value = _hsic(inner, a.diagonal, b.diagonal) / (own_a.sqrt() * own_b.sqrt())
+    # A kernel that is all diagonal, as when no class repeats, leaves only rounding error.
+    floor = 100 * torch.finfo(b.features.dtype).eps
+    defined = a.varies & b.varies & (own_a > floor * a.energy) & (own_b > floor * b.energy)
+    return value.where(defined, torch.nan).to(b.features.dtype)
+
+
+def chance_alignment(a: Centred | Classes, b: Centred) -> Scalar:
+    """The mean CKA over all ways to pair the rows, for which E⟨K, K'⟩ = tr K tr K' / (n - 1)."""
+    return alignment(a, b, a.diagonal.sum() * b.diagonal.sum() / max(b.rows - 1, 1))
+
+
+def _hsic(inner: Scalar, diagonal_a: Tensor, diagonal_b: Tensor) -> Scalar:
+    """n(n - 3) times the unbiased HSIC estimator, for kernels whose rows sum to zero."""
+    n = len(diagonal_a)
+    traces = diagonal_a.sum() * diagonal_b.sum()
+    return inner - n / (n - 2) * (diagonal_a * diagonal_b).sum() + traces / ((n - 1) * (n - 2))
+
+
+def _compare(a: Centred | Classes, b: Centred, debiased: bool) -> Scalar:
+    if debiased and b.rows < 4:
+        raise ValueError(f"Debiased CKA needs at least 4 rows, but got {b.rows}. Pass more rows.")
+    return (debiased_alignment if debiased else alignment)(a, b, a.inner(b))

@@ -1,0 +1,31 @@
+"""How far pre-activations have moved."""
+
+import torch
+
+from nhl_lightning.functional.centred import Scalar
+from nhl_lightning.functional.inputs import Array, as_rows, require_same_rows
+from nhl_lightning.functional.precision import widened
+
+
+def preactivation_drift(now: Array, start: Array) -> Scalar:
+    """The root mean square, over rows and neurons, of h now - h at the start.
+
+    >>> preactivation_drift(torch.tensor([[3.0, -3.0]]), torch.zeros(1, 2))
+    tensor(3.)
+    """
+    moved = displacement(now, start)
+    # Row by row: one norm over millions of float32 values loses digits.
+    norm: Scalar = torch.linalg.vector_norm(torch.linalg.vector_norm(moved, dim=1))
+    return torch.div(norm, moved.numel() ** 0.5)
+
+
+def displacement(now: Array, start: Array) -> torch.Tensor:
+    """h now - h at the start, as (rows, neurons) in at least float32."""
+    a, b = as_rows(now, "now"), as_rows(start, "start")
+    require_same_rows(now=a, start=b)
+    if a.shape != b.shape:
+        raise ValueError(
+            f"`now` has {a.shape[1]} neurons but `start` has {b.shape[1]}. "
+            "Pass the same layer at two times."
+        )
+    return widened(a) - widened(b).to(a.device)

@@ -1,0 +1,63 @@
+"""The tangent kernel θ = Σ κ ⊙ γ, from per-layer factors."""
+
+from collections.abc import Callable
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from nhl_lightning.functional.centred import Centred, Classes, Scalar, upper_strips
+from nhl_lightning.functional.precision import rounding_floor, widest_dtype
+
+Kernel = Float[Tensor, "rows rows"]
+
+
+def precise_gram(features: Float[Tensor, "rows neurons"]) -> Kernel:
+    """X Xᵀ in float64, at the cost of a float32 product.
+
+    With X = 1 μᵀ + D, only D Dᵀ is a matrix product, and its rounding is relative to the variation
+    between rows. So the result can be centred afterwards.
+    """
+    mean = features.mean(0)
+    deviations = features - mean
+    gram = features.new_empty(len(features), len(features), dtype=widest_dtype(features.device))
+    top = 0
+    for strip in upper_strips(deviations):
+        bottom = top + len(strip)
+        gram[top:bottom, top:] = strip
+        gram[bottom:, top:bottom] = strip[:, len(strip) :].T
+        top = bottom
+    edge = (deviations @ mean).to(gram.dtype) + mean.to(gram.dtype).square().sum() / 2
+    return gram.add_(edge).add_(edge[:, None])
+
+
+def centre_kernel(kernel: Kernel, rounding: torch.dtype) -> Kernel:
+    """H K H at unit norm; NaN where its features vary by no more than their `rounding`."""
+    centred = kernel - kernel.mean(0)
+    centred = centred - centred.mean(1, keepdim=True)
+    floor = max(rounding_floor(rounding) ** 2, 1e3 * torch.finfo(kernel.dtype).eps)
+    varies = centred.diagonal().sum() > floor * kernel.diagonal().sum()
+    return (centred / centred.square().sum().sqrt()).where(varies, torch.nan)
+
+
+def kernel_alignment(centred: Kernel, targets: Centred | Classes) -> Scalar:
+    """CKA of a `centre_kernel` result with the targets' kernel."""
+    return (targets.quadratic(centred) / targets.energy.sqrt()).where(targets.varies, torch.nan)
+
+
+def spectral_radii(
+    apply: Callable[[Tensor], Tensor], start: Float[Tensor, "rows neurons"], steps: int = 300
+) -> Float[Tensor, " rows"]:
+    """The spectral radius of each row's own linear map, by power iteration from `start`.
+
+    The leading eigenvalues of a recurrent layer are usually a complex pair, so the growth
+    oscillates; a smooth window over the later steps averages that out.
+    """
+    vectors, growth = start, []
+    for _ in range(steps):
+        vectors = apply(vectors)
+        growth.append(torch.linalg.vector_norm(vectors, dim=1))
+        vectors = vectors / growth[-1].clamp_min(torch.finfo(vectors.dtype).tiny)[:, None]
+    late = torch.stack(growth[steps // 3 :]).log()
+    window = torch.hann_window(len(late) + 2, False, dtype=late.dtype, device=late.device)[1:-1]
+    return ((window[:, None] * late).sum(0) / window.sum()).exp()

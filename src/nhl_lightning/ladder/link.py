@@ -1,0 +1,57 @@
+"""One weight layer, as the model computes it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from nhl_lightning.functional.precision import widened
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """The map u ↦ A u + b, with A = scale · diag(row_scale) · matrix · diag(column_scale).
+
+    The factors stay apart so that `matrix` can be the model's own tensor and not a copy.
+    """
+
+    matrix: Float[Tensor, "fan_out fan_in"]
+    bias: Float[Tensor, " fan_out"] | None = None
+    scale: float = 1.0
+    row_scale: Float[Tensor, " fan_out"] | None = None
+    column_scale: Float[Tensor, " fan_in"] | None = None
+    #: The bias's rate relative to the weights', which weights its term in the tangent kernel.
+    bias_lr: float = 0.0
+
+    @property
+    def fan_in(self) -> int:
+        return self.matrix.shape[1]
+
+    @property
+    def weight(self) -> Float[Tensor, "fan_out fan_in"]:
+        """The effective weight A, as a new tensor."""
+        return _times(_times(widened(self.matrix), self.column_scale).T, self.row_scale).T.mul(
+            self.scale
+        )
+
+    @cached_property
+    def row_norms(self) -> Float[Tensor, " fan_out"]:
+        """The norm of each row of A."""
+        norms = torch.linalg.vector_norm(_times(widened(self.matrix), self.column_scale), dim=1)
+        return _times(norms, self.row_scale).abs() * abs(self.scale)
+
+    def push(self, inputs: Float[Tensor, "rows fan_in"]) -> Float[Tensor, "rows fan_out"]:
+        """A u for each row, without the bias."""
+        product = _times(inputs, self.column_scale) @ self.matrix.to(inputs.dtype).T
+        return _times(product, self.row_scale) * self.scale
+
+    def pull(self, gradients: Float[Tensor, "rows fan_out"]) -> Float[Tensor, "rows fan_in"]:
+        """Aᵀ g for each row."""
+        product = _times(gradients, self.row_scale) @ self.matrix.to(gradients.dtype)
+        return _times(product, self.column_scale) * self.scale
+
+
+def _times(values: Tensor, factor: Tensor | None) -> Tensor:
+    return values if factor is None else values * factor
