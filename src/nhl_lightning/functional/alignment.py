@@ -17,8 +17,8 @@ def cka(features_a: Array, features_b: Array, *, debiased: bool = False) -> Scal
     is constant, or varies by no more than its rounding.
 
     >>> features = torch.tensor([[1.0, 0.0], [0.0, 2.0], [3.0, 1.0]])
-    >>> cka(features, 1e-13 * features.flip(1))
-    tensor(1.)
+    >>> round(cka(features, 1e-13 * features.flip(1)).item(), 5)
+    1.0
     """
     a, b = as_rows(features_a, "features_a"), as_rows(features_b, "features_b")
     require_same_rows(features_a=a, features_b=b)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from numbers import Integral
 
 import torch
@@ -53,7 +54,7 @@ class MeanFieldMLP(nn.Module):
             activation if isinstance(activation, nn.Module) else as_activation(activation)
         )
         self.weights = nn.ParameterList(
-            torch.randn(fan_out, fan_in) for fan_in, fan_out in zip(sizes, sizes[1:], strict=False)
+            torch.randn(fan_out, fan_in) for fan_in, fan_out in pairwise(sizes)
         )
         self.biases = nn.ParameterList(bias_std * torch.randn(size) for size in widths)
 
