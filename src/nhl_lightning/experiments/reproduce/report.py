@@ -1,0 +1,48 @@
+"""Write a reproduction's result to files, and its claims as text."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from nhl_lightning.experiments.reproduce.result import Claim, Result
+
+
+def save(result: Result, name: str, folder: Path, *, quick: bool) -> tuple[Path, Path]:
+    """Write `name.png` and `name.json` into an existing folder."""
+    picture, record = folder / f"{name}.png", folder / f"{name}.json"
+    content = {
+        "name": name,
+        "quick": quick,
+        "versions": {package: version(package) for package in ("nhl-lightning", "torch")},
+        "settings": result.settings,
+        "claims": [asdict(claim) | {"held": bool(claim.held)} for claim in result.claims],
+        "numbers": result.numbers,
+    }
+    record.write_text(json.dumps(_plain(content), indent=1) + "\n", encoding="utf-8")
+    result.figure.savefig(picture)
+    return picture, record
+
+
+def describe(claims: Sequence[Claim]) -> str:
+    """Each claim with its verdict, its measured value and its criterion."""
+    return "\n".join(
+        f"  {'held' if claim.held else 'NOT HELD':<8}  {claim.statement}\n"
+        f"{'':12}measured:  {claim.measured}\n"
+        f"{'':12}criterion: {claim.criterion}"
+        for claim in claims
+    )
+
+
+def _plain(value: Any) -> Any:
+    """Builtins only. JSON has no NaN, so a value that is not finite becomes null."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
