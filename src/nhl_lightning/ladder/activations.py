@@ -17,7 +17,7 @@ class Activation:
     """A function σ that acts on each value alone."""
 
     name: str
-    function: Pointwise = field(compare=False, repr=False)
+    function: Pointwise = field(repr=False)
     #: The Lipschitz constant J; None where it is infinite or not known.
     lipschitz: float | None = None
     #: Whether σ(c h) = c σ(h) for c > 0.

@@ -1,7 +1,7 @@
 """The one data model: a network's layers on a fixed set of inputs."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 from jaxtyping import Float
@@ -28,8 +28,8 @@ class Rung:
     tokens: int = 1
     #: Whether this is the last iterate of a weight-tied loop.
     tied: bool = False
-    #: Multiplies each row by the transposed Jacobian of that loop, when gradients were asked for.
-    loop: Callable[[Tensor], Tensor] | None = field(default=None, repr=False)
+    #: The spectral radius of that loop's Jacobian on each row, where it was asked for.
+    radii: Float[Tensor, " rows"] | None = None
 
     @property
     def width(self) -> int:

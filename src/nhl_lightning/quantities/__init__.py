@@ -1,1 +1,13 @@
-"""."""
+"""Numbers from a `Ladder`."""
+
+from nhl_lightning.quantities.measure import measure, measure_ladder
+from nhl_lightning.quantities.norms import generalisation_bound, rademacher_bound
+from nhl_lightning.quantities.tangent import tangent_kernel
+
+__all__ = [
+    "generalisation_bound",
+    "measure",
+    "measure_ladder",
+    "rademacher_bound",
+    "tangent_kernel",
+]

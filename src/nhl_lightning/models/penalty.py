@@ -1,0 +1,22 @@
+"""The complexity bound as a term of a loss."""
+
+from nhl_lightning.functional.centred import Scalar
+from nhl_lightning.functional.inputs import Array
+from nhl_lightning.functional.norms import check_p
+from nhl_lightning.models.rates import read_chain
+from nhl_lightning.quantities.norms import ladder_norms
+from nhl_lightning.reader.guard import Model
+
+
+def complexity_penalty(module: Model, inputs: Array, *, p: float = 2.0) -> Scalar:
+    """The product of a chain's group norms, differentiable in the module's parameters.
+
+    `inputs` is a batch to read the module on; the value does not depend on it.
+
+    >>> import torch
+    >>> from nhl_lightning import MeanFieldMLP
+    >>> complexity_penalty(MeanFieldMLP(3, 8), torch.randn(4, 3)).requires_grad
+    True
+    """
+    check_p(p)
+    return ladder_norms(read_chain(module, inputs, differentiable=True).ladder, p).prod()

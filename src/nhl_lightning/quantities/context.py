@@ -1,0 +1,114 @@
+"""What a quantity is computed from."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from operator import mul
+
+from torch import Tensor
+
+from nhl_lightning.functional.alignment import as_targets, target_kernel
+from nhl_lightning.functional.centred import Centred, Classes
+from nhl_lightning.functional.kernels import kernel_spectrum
+from nhl_lightning.ladder import Ladder, Link, Rung
+from nhl_lightning.quantities.norms import ladder_norms
+from nhl_lightning.quantities.tangent import Tangent, tangent_of
+
+
+class NotApplicableError(Exception):
+    """A quantity does not apply. The message says why, as a clause."""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The little of the starting ladder that later measurements need."""
+
+    #: By layer number, from 1.
+    rungs: dict[int, Rung]
+    #: The centred tangent kernel, where it was asked for.
+    tangent: Tensor | None = None
+
+
+@dataclass
+class Context:
+    """One ladder, with the intermediate results that several quantities share."""
+
+    ladder: Ladder
+    #: As they came, with one entry for each input of the probe.
+    targets: Tensor | None = None
+    baseline: Baseline | None = None
+    p: float = 2.0
+    #: The layer numbers to report; None for all.
+    layers: Sequence[int] | None = None
+    _kernels: dict[int, Centred | Classes] = field(default_factory=dict)
+    _inner: dict[Rung, Tensor] = field(default_factory=dict)
+    _spectra: dict[Rung, Tensor] = field(default_factory=dict)
+
+    def chosen(self, layer: int) -> bool:
+        return self.layers is None or layer in self.layers
+
+    def rungs(self) -> Iterator[tuple[int, Rung]]:
+        return ((n, rung) for n, rung in enumerate(self.ladder.rungs, 1) if self.chosen(n))
+
+    def links(self) -> tuple[Link, ...]:
+        if not self.ladder.links:
+            raise NotApplicableError(self.ladder.reason)
+        return self.ladder.links
+
+    def with_start(self) -> list[tuple[int, Rung, Rung]]:
+        """Each chosen layer now and at the start."""
+        if self.baseline is None:
+            raise NotApplicableError("there is no baseline")
+        start = self.baseline.rungs
+        return [(layer, rung, start[layer]) for layer, rung in self.rungs() if layer in start]
+
+    def row_targets(self, rung: Rung) -> Tensor | None:
+        """One target for each of a layer's rows, if there is one."""
+        if self.targets is None:
+            return None
+        return _targets_for(self.targets, len(self.ladder.probe), rung)
+
+    def target_kernel(self, rung: Rung) -> Centred | Classes | None:
+        if rung.tokens not in self._kernels and (targets := self.row_targets(rung)) is not None:
+            self._kernels[rung.tokens] = target_kernel(targets, rung.activations)
+        return self._kernels.get(rung.tokens)
+
+    def with_targets(self) -> list[tuple[int, Centred | Classes, Centred, Tensor]]:
+        """For each chosen layer: the targets' kernel, its own, and their inner product."""
+        found = []
+        for layer, rung in self.rungs():
+            if (kernel := self.target_kernel(rung)) is not None:
+                if rung not in self._inner:
+                    self._inner[rung] = kernel.inner(rung.centred)
+                found.append((layer, kernel, rung.centred, self._inner[rung]))
+        if not found:
+            if self.targets is None:
+                raise NotApplicableError("there are no targets")
+            raise NotApplicableError("rows are tokens, and the targets are not one a token")
+        return found
+
+    def spectrum(self, rung: Rung) -> Tensor:
+        if rung not in self._spectra:
+            self._spectra[rung] = kernel_spectrum(rung.activations)
+        return self._spectra[rung]
+
+    @cached_property
+    def norms(self) -> Tensor:
+        self.links()
+        return ladder_norms(self.ladder, self.p)
+
+    @cached_property
+    def tangent(self) -> Tangent:
+        self.links()
+        if self.ladder.shares_weights:
+            raise NotApplicableError("its formula needs each layer to have weights of its own")
+        return tangent_of(self.ladder)
+
+
+def _targets_for(targets: Tensor, inputs: int, rung: Rung) -> Tensor | None:
+    """Targets as `as_targets` gives them, matched to rows that may be tokens."""
+    rows = inputs * rung.tokens
+    if rows not in accumulate(targets.shape, mul):
+        return None
+    return as_targets(targets.reshape(rows, -1)[: len(rung.activations)])

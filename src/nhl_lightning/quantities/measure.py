@@ -1,0 +1,178 @@
+"""From a module or a ladder to tagged scalars."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nhl_lightning.functional.inputs import Array, as_tensor
+from nhl_lightning.functional.norms import check_p
+from nhl_lightning.functional.precision import full_precision
+from nhl_lightning.ladder import Ladder
+from nhl_lightning.quantities.context import Baseline, Context, NotApplicableError
+from nhl_lightning.quantities.table import TABLE, select
+from nhl_lightning.quantities.tangent import tangent_of
+from nhl_lightning.reader.checks import Check, settle
+from nhl_lightning.reader.guard import Model
+from nhl_lightning.reader.probe import not_finite, not_finite_error
+from nhl_lightning.reader.read import read
+
+
+class Scalars(NamedTuple):
+    #: By "quantity/part".
+    values: dict[str, Tensor]
+    #: Why a quantity, or a "quantity/part", is absent.
+    left_out: dict[str, str]
+
+
+def measure(
+    module: Model,
+    inputs: Array,
+    targets: Array | None = None,
+    *,
+    baseline: Ladder | None = None,
+    quantities: str | Sequence[str] = "default",
+    p: float = 2.0,
+    layers: Sequence[int] | None = None,
+) -> dict[str, Tensor]:
+    """The monitor's scalars for any callable of one tensor, by tag, on the model's device.
+
+    `baseline` is an earlier `read_ladder` of the same inputs, and adds drift and kernel change.
+    `layers` lists the layer numbers to report. A quantity that does not apply is absent, and an
+    undefined value is NaN.
+
+    >>> mlp = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
+    >>> list(measure(mlp, torch.randn(6, 3), torch.arange(6) % 2, quantities=["alignment"]))
+    ['nhl_alignment/layer_1']
+    """
+    names = select(quantities, panels=False)
+    check_p(p)
+    reading = read(module, inputs, loops="contraction" in names)
+    return _measured(reading.ladder, reading.checks, targets, baseline, names, p, layers, "nhl")
+
+
+def measure_ladder(
+    ladder: Ladder,
+    targets: Array | None = None,
+    *,
+    baseline: Ladder | None = None,
+    quantities: str | Sequence[str] = "default",
+    p: float = 2.0,
+    layers: Sequence[int] | None = None,
+    name: str = "nhl",
+) -> dict[str, Tensor]:
+    """`measure` for a ladder that is already there, such as the solver's."""
+    check_p(p)
+    return _measured(
+        ladder, [], targets, baseline, select(quantities, panels=False), p, layers, name
+    )
+
+
+@torch.no_grad()
+@full_precision()
+def compute(context: Context, names: Sequence[str]) -> Scalars:
+    scalars = Scalars({}, {})
+    for name in names:
+        function = TABLE[name].scalars
+        try:
+            for part, value in function(context) if function else ():
+                if isinstance(value, str):
+                    scalars.left_out[f"{name}/{part}"] = value
+                else:
+                    scalars.values[f"{name}/{part}"] = value
+        except NotApplicableError as reason:
+            scalars.left_out[name] = str(reason)
+    return scalars
+
+
+@torch.no_grad()
+@full_precision()
+def baseline_of(ladder: Ladder, names: Sequence[str]) -> Baseline:
+    wanted = "tangent" in names and ladder.links and not ladder.shares_weights
+    return Baseline(
+        dict(enumerate(ladder.rungs, 1)), tangent_of(ladder).centred if wanted else None
+    )
+
+
+def check_layers(layers: Sequence[int] | None, depth: int | None = None) -> None:
+    """Raise unless `layers` is None or lists layer numbers, from 1 to `depth` if that is known."""
+    if layers is None:
+        return
+    listed = list(layers) if hasattr(layers, "__iter__") else []
+    if not listed or not all(isinstance(n, Integral) and 1 <= n <= (depth or n) for n in listed):
+        span = f"from 1 to {depth}" if depth else "counted from 1"
+        raise ValueError(f"`layers` is {layers!r}. Pass a list of layer numbers {span}.")
+
+
+def check_targets(context: Context) -> list[Check]:
+    """Fails on NaN, on inf, and on several columns of integers that are not indicators."""
+    targets = context.row_targets(context.ladder.rungs[-1])
+    if context.targets is None or targets is None or not targets.is_floating_point():
+        return []
+    error = not_finite_error("targets")
+    if not context.targets.is_floating_point():
+        error = ValueError(
+            f"`targets` has {targets.shape[1]} columns of integers that are not all 0 or 1. "
+            "Pass one column of classes, or floats for regression."
+        )
+    return [Check(not_finite(targets).to(context.ladder.probe.device), error)]
+
+
+def require_same_layers(ladder: Ladder, baseline: Baseline) -> None:
+    now = {layer: tuple(rung.activations.shape) for layer, rung in enumerate(ladder.rungs, 1)}
+    start = {layer: tuple(rung.activations.shape) for layer, rung in baseline.rungs.items()}
+    if now != start:
+        raise ValueError(
+            f"The hidden layers have (rows, width) {list(now.values())} but those of `baseline` "
+            f"have {list(start.values())}. Take the baseline from the same model and inputs."
+        )
+
+
+def _measured(
+    ladder: Ladder,
+    checks: list[Check],
+    targets: Array | None,
+    baseline: Ladder | None,
+    names: Sequence[str],
+    p: float,
+    layers: Sequence[int] | None,
+    prefix: str,
+) -> dict[str, Tensor]:
+    check_layers(layers, ladder.depth)
+    context = Context(ladder, p=p, layers=layers)
+    if targets is not None:
+        context.targets = _matched(as_tensor(targets, "targets").detach(), ladder)
+        checks = [*checks, *check_targets(context)]
+    if baseline is not None:
+        checks = [*checks, _same_inputs(ladder, baseline)]
+        context.baseline = baseline_of(baseline, names)
+        require_same_layers(ladder, context.baseline)
+    values = compute(context, names).values
+    settle(checks)
+    return {f"{prefix}_{tag}": value for tag, value in values.items()}
+
+
+def _matched(targets: Tensor, ladder: Ladder) -> Tensor:
+    rows = len(targets) if targets.ndim else 0
+    if rows not in {len(ladder.probe) * rung.tokens for rung in ladder.rungs} | {len(ladder.probe)}:
+        raise ValueError(
+            f"`inputs` has {len(ladder.probe)} rows but `targets` has {rows}. "
+            "Pass both from the same batch."
+        )
+    return targets
+
+
+def _same_inputs(ladder: Ladder, baseline: Ladder) -> Check:
+    if not isinstance(baseline, Ladder):
+        raise TypeError(
+            f"`baseline` is a {type(baseline).__name__}. Pass an earlier `read_ladder` result."
+        )
+    error = ValueError(
+        f"`baseline` was read on other inputs: shape {tuple(baseline.probe.shape)} there and "
+        f"{tuple(ladder.probe.shape)} here. Measure on the very inputs that it was read on."
+    )
+    if baseline.probe.shape != ladder.probe.shape:
+        raise error
+    return Check((baseline.probe.to(ladder.probe) != ladder.probe).any(), error)

@@ -1,0 +1,112 @@
+"""Recognise a weight layer in its spellings: matrix products, and products that are summed."""
+
+import math
+from dataclasses import dataclass
+
+from jaxtyping import Float
+from torch import Tensor
+
+from nhl_lightning.reader import ops
+from nhl_lightning.reader.axis import Axis, axis_of, axis_over, permutation, varying_dims
+from nhl_lightning.reader.graph import Node
+from nhl_lightning.reader.stored import Scale, scalar_step
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    """node = scale · matrix · source + bias_scale · bias."""
+
+    node: Node
+    source: Node
+    #: The constant operand, of which `matrix` is a view. None for a plain sum over neurons.
+    weight: Node | None
+    matrix: Float[Tensor, "fan_out fan_in"]
+    axis_in: Axis
+    axis_out: Axis
+    scale: Scale = 1.0
+    bias: Node | None = None
+    bias_scale: float = 1.0
+
+
+def as_dense(node: Node) -> Dense | None:
+    if node.name in ops.PRODUCTS:
+        return _matrix_product(node)
+    if node.name in ops.REDUCTIONS:
+        return _summed_product(node)
+    # A scalar input needs no sum: x * z is the first layer.
+    if node.name == "mul" and any(p.varies and _spreads(node, p) for p in node.parents):
+        return _broadcast(node, node, [], 1.0)
+    return None
+
+
+def unit_readout(node: Node, axis: Axis) -> Dense | None:
+    """A sum or mean over the features, as a layer whose weights are all 1."""
+    if node.name not in ops.REDUCTIONS:
+        return None
+    source = node.parents[0]
+    if axis_over(source.shape, reduced_dims(node)) != axis:
+        return None
+    scale = 1 / axis.width if node.name == "mean" else 1.0
+    return Dense(node, source, None, node.value.new_ones(1, axis.width), axis, Axis(1, 1), scale)
+
+
+def reduced_dims(node: Node) -> list[int]:
+    dims = range(len(node.parents[0].shape))
+    return sorted(dims[dim] for dim in node.argument(1, "dim") or dims) if dims else []
+
+
+def _spreads(product: Node, operand: Node) -> bool:
+    return product.value.numel() > operand.value.numel()
+
+
+def _matrix_product(node: Node) -> Dense | None:
+    *added, left, right = node.parents
+    if left.varies == right.varies or any(bias.varies for bias in added):
+        return None
+    source, weight = (left, right) if left.varies else (right, left)
+    matrix = weight.value
+    if matrix.ndim == 3:
+        if 0 in varying_dims(matrix):
+            return None
+        matrix = matrix[0]
+    matrix = matrix[None] if matrix.ndim == 1 else matrix.T if left.varies else matrix
+    later = source.shape[-1] if right.varies and len(source.shape) > 1 else 1
+    axes = axis_of(matrix.shape[1], later), axis_of(len(matrix), later)
+    beta = node.kwargs.get("beta", 1)
+    bias = added[0] if added and beta else None
+    return Dense(node, source, weight, matrix, *axes, node.kwargs.get("alpha", 1), bias, beta)
+
+
+def _summed_product(node: Node) -> Dense | None:
+    product = node.parents[0]
+    dims = reduced_dims(node)
+    scale: Scale = 1 / math.prod(product.shape[d] for d in dims) if node.name == "mean" else 1.0
+    while True:
+        inner, factor = scalar_step(product)
+        if inner is None or inner.shape != product.shape or permutation(product):
+            break
+        product, scale = inner, scale * factor
+    return _broadcast(node, product, dims, scale) if product.name == "mul" else None
+
+
+def _broadcast(node: Node, product: Node, summed: list[int], scale: Scale) -> Dense | None:
+    """`product` is a constant times a tensor, and `node` is its sum over some dimensions."""
+    if sorted(parent.varies for parent in product.parents) != [False, True]:
+        return None
+    weight, source = sorted(product.parents, key=lambda parent: parent.varies)
+    shape = product.shape
+    dims = range(len(shape))
+    source_shape = (1,) * (len(shape) - len(source.shape)) + tuple(source.shape)
+    outputs = [dim for dim in dims if dim not in summed and source_shape[dim] < shape[dim]]
+    spread = weight.value.expand(shape)
+    axis_in = axis_over(source_shape, summed)
+    axis_out = axis_over([1 if dim in summed else shape[dim] for dim in dims], outputs)
+    own = {dim for dim in (*outputs, *summed) if shape[dim] > 1}
+    if axis_in is None or axis_out is None or not own or varying_dims(spread) != own:
+        return None
+    if any(source_shape[dim] != shape[dim] for dim in summed):
+        return None
+    rows = [dim for dim in dims if dim not in outputs and dim not in summed]
+    matrix = spread.permute(*rows, *outputs, *summed)[(0,) * len(rows)]
+    matrix = matrix.reshape(axis_out.width, axis_in.width)
+    return Dense(node, source, weight, matrix, axis_in, axis_out, scale)

@@ -1,0 +1,119 @@
+"""What the reader knows about ATen ops."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+#: With one input and as many values out as in, these keep every value in its row-major place.
+RESHAPES = _names(
+    "_reshape_alias _unsafe_view alias cat clone detach expand lift_fresh lift_fresh_copy mean "
+    "repeat reshape select slice split split_with_sizes squeeze stack sum unbind unsqueeze view"
+)
+PERMUTATIONS = _names("permute t transpose")
+SELECTIONS = _names("select slice split split_with_sizes unbind")
+PRODUCTS = _names("addmm addmv baddbmm bmm dot mm mv")
+REDUCTIONS = _names("mean sum")
+BATCH_NORMS = _names("cudnn_batch_norm miopen_batch_norm native_batch_norm")
+SOFTMAXES = _names("_log_softmax _safe_softmax _softmax logsumexp")
+FILLS = _names("full full_like new_full new_ones new_zeros ones ones_like zeros zeros_like")
+#: These take only a shape from their input.
+SHAPE_ONLY = FILLS | _names("empty_like new_empty new_empty_strided rand_like randn_like")
+RANDOM = _names("bernoulli native_dropout normal rand randint randn randperm uniform")
+_UNTAGGED_POINTWISE = _names(
+    "_prelu_kernel _to_copy celu elu hardshrink hardsigmoid hardswish hardtanh log_sigmoid_forward "
+    "masked_fill mish softplus softshrink threshold"
+)
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    #: The op with no side effect.
+    pure: Callable[..., Any]
+    pointwise: bool
+    collective: bool
+    #: Whether it writes only a tensor's shape, as `squeeze_` does.
+    moves_no_data: bool
+    #: The position and name of each argument that it writes.
+    writes: tuple[tuple[int, str], ...]
+    #: The names of its `out=` arguments.
+    outs: frozenset[str]
+
+    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        """The tensors that a call will change."""
+        if self.name in BATCH_NORMS and args[5]:
+            # The schema does not say that running statistics are updated in training mode.
+            return [tensor for tensor in args[3:5] if tensor is not None]
+        given = [args[at] if at < len(args) else kwargs.get(name) for at, name in self.writes]
+        flat = [item for arg in given for item in (arg if isinstance(arg, list) else [arg])]
+        return [item for item in flat if isinstance(item, Tensor)]
+
+
+@cache
+def describe(func: Any) -> Op:
+    arguments = func._schema.arguments
+    writes = tuple(
+        (position, argument.name)
+        for position, argument in enumerate(arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    )
+    outs = frozenset(name for position, name in writes if arguments[position].kwarg_only)
+    name = func.overloadpacket.__name__.removesuffix("_")
+    pure = func.overloadpacket if outs else partial(_on_copy, func) if writes else func
+    return Op(
+        name=name,
+        pure=pure,
+        pointwise=name in _UNTAGGED_POINTWISE or _is_tagged_pointwise(func, name, bool(writes)),
+        collective="c10d" in func.namespace,
+        moves_no_data=torch.Tag.inplace_view in func.tags,
+        writes=writes,
+        outs=outs,
+    )
+
+
+def _is_tagged_pointwise(func: Any, name: str, writes: bool) -> bool:
+    variants = [func]
+    if writes and (packet := getattr(torch.ops.aten, name, None)) is not None:
+        variants += [getattr(packet, overload) for overload in packet.overloads()]
+    return any(torch.Tag.pointwise in variant.tags for variant in variants)
+
+
+def _on_copy(func: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    return func(target.clone() if isinstance(target, Tensor) else target, *args, **kwargs)
+
+
+def _glu(values: Tensor, dim: int = -1) -> Tensor:
+    signal, gate = values.chunk(2, dim)
+    return signal * gate.sigmoid()
+
+
+def _rrelu(
+    values: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, *_: object
+) -> Tensor:
+    return torch.nn.functional.leaky_relu(values, (lower + upper) / 2)
+
+
+def _masked_put(values: Tensor, indices: list[Tensor], filling: Tensor, *_: object) -> Tensor:
+    return values.masked_fill_(indices[0], filling)
+
+
+def plainer_form(name: str, args: tuple[Any, ...]) -> Callable[..., Tensor] | None:
+    """The same call in ops that show its activation function, where it hides one."""
+    if name == "glu":
+        return _glu
+    if name == "rrelu_with_noise" and not any(args[4:5]):
+        return _rrelu
+    if name == "index_put_" and not any(args[3:]) and args[2].ndim == 0:
+        mask = args[1][0]
+        if mask is not None and mask.dtype == torch.bool and mask.shape == args[0].shape:
+            return _masked_put
+    return None

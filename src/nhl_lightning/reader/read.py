@@ -1,0 +1,165 @@
+"""Module and inputs in, checked `Ladder` out."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from nhl_lightning.functional.inputs import Array
+from nhl_lightning.ladder import Ladder, LadderError, Link, Rung
+from nhl_lightning.reader.chain import BrokenChainError, cut_chain
+from nhl_lightning.reader.checks import Check, check_ladder, settle
+from nhl_lightning.reader.cut import Cut, Site
+from nhl_lightning.reader.graph import HALF, ancestors, recompute
+from nhl_lightning.reader.guard import Model, modules_of, undisturbed
+from nhl_lightning.reader.labels import Labels
+from nhl_lightning.reader.loop import loop_radii
+from nhl_lightning.reader.probe import MAX_ROWS, as_probe, for_model, not_finite, not_finite_error
+from nhl_lightning.reader.rows import check_rows, dependent_rows, in_input_order
+from nhl_lightning.reader.search import find_sites
+from nhl_lightning.reader.stored import Storage
+from nhl_lightning.reader.tape import Tape, record
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A ladder whose links are views of the model's weights, to be used before these change."""
+
+    ladder: Ladder
+    #: To be passed to `settle` before any result is used.
+    checks: list[Check]
+    storage: list[Storage]
+    #: Whether any weight before the outputs requires gradients.
+    trainable: bool
+
+
+def read_ladder(module: Model, inputs: Array) -> Ladder:
+    """Read any callable of one tensor on some inputs, and return a detached snapshot.
+
+    The model runs once in eval mode and is left as it was. Raises `LadderError`, with the cause,
+    if it has no hidden layer or its rows depend on each other.
+
+    >>> mlp = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
+    >>> read_ladder(mlp, torch.randn(5, 3))
+    Ladder(rows=5, layers=[8 tanh], reason=None)
+    """
+    reading = read(module, inputs)
+    settle(reading.checks)
+    ladder = reading.ladder
+    with torch.no_grad():
+        links = tuple(
+            Link(link.weight, _copy(link.bias), bias_lr=link.bias_lr) for link in ladder.links
+        )
+    return replace(ladder, links=links)
+
+
+def read(
+    model: Model,
+    inputs: Array,
+    *,
+    max_rows: int = MAX_ROWS,
+    loops: bool = False,
+    differentiable: bool = False,
+) -> Reading:
+    """Read a model without copying its weights or syncing the host.
+
+    `max_rows` caps rows that are tokens. `loops` adds the spectral radii of weight-tied loops.
+    `differentiable` connects the links to the model's parameters.
+    """
+    if not callable(model):
+        raise TypeError(f"`module` is a {type(model).__name__}. Pass a callable of one tensor.")
+    modules = modules_of(model)
+    if has_lazy_layers(modules):
+        raise LadderError("The model has lazy layers with no weights yet. Call it once first.")
+    probe = for_model(as_probe(inputs, "inputs"), modules)
+    with undisturbed(modules, probe.device):
+        tape = record(model, probe)
+        with torch.set_grad_enabled(differentiable):
+            cut = _cut(tape, differentiable)
+        checks = [Check(not_finite(probe), not_finite_error("inputs"))]
+        orders: list[Tensor | None] = [None] * len(cut.sites)
+        if len(probe) > 1 and (tape.branches or not cut.rows_are_independent):
+            row_checks, orders[:] = check_rows(
+                cut, probe, lambda rows: _cut(record(model, rows)), tape.branches
+            )
+            checks += row_checks
+        ladder = _assemble(cut, tape.probe.value, orders, max(max_rows, len(probe)), loops)
+        with torch.set_grad_enabled(differentiable):
+            checks += check_ladder(ladder)
+    return Reading(ladder, checks, cut.storage, any(node.trainable for node in tape.outputs))
+
+
+def has_lazy_layers(modules: list[nn.Module]) -> bool:
+    """Whether a forward pass would create weights, and so change how training starts."""
+    return any(t is not None and is_lazy(t) for m in modules for t in m._parameters.values())
+
+
+def _cut(tape: Tape, differentiable: bool = False) -> Cut:
+    if not tape.outputs:
+        raise LadderError(
+            "The model returned no floating-point tensor that torch computed from its input. "
+            "Watch the part that returns the logits."
+        )
+    nodes = ancestors(tape.outputs)
+    # Half precision would bury the deep layers' variation, and inflate a small drift.
+    if any(node.value.dtype in HALF for node in nodes):
+        recompute(nodes)
+    elif differentiable:
+        recompute(node for node in nodes if not node.varies)
+    labels = Labels(tape.outputs)
+    try:
+        return cut_chain(labels, tape.outputs)
+    except BrokenChainError as broken:
+        reason = str(broken)
+    if sites := find_sites(labels, tape.outputs):
+        if any(site.tied for site in sites):
+            reason = f"the model is a weight-tied loop, and {reason}"
+        return Cut(sites, tape.probe.value, tape.outputs[0].value, reason=reason)
+    raise LadderError(
+        f"The model has no hidden layer: among its {len(labels.dense)} weight layers, no "
+        "activation function lies between two. Watch a module that holds at least two."
+    )
+
+
+def _assemble(
+    cut: Cut, probe: Tensor, orders: list[Tensor | None], max_rows: int, loops: bool
+) -> Ladder:
+    def arranged(rows: Tensor, token_major: Tensor | None) -> Tensor:
+        if len(rows) % len(probe):
+            raise dependent_rows(f" ({len(probe)} inputs gave {len(rows)} rows)")
+        rows = in_input_order(rows, len(probe), token_major)
+        return rows if len(rows) <= max_rows else rows[:max_rows].clone()
+
+    def rung(site: Site, token_major: Tensor | None) -> Rung:
+        before, after = site.before.features(), site.after.features()
+        return Rung(
+            arranged(before, token_major),
+            arranged(after if site.gain == 1 else after / site.gain, token_major),
+            site.activation,
+            tokens=len(before) // len(probe),
+            tied=site.tied,
+            radii=loop_radii(*site.states) if loops and site.states else None,
+        )
+
+    rungs = tuple(map(rung, cut.sites, orders))
+    ends = partial(arranged, token_major=orders[0]) if cut.links else Tensor.detach
+    notes = list(cut.notes)
+    if (tokens := max(rung.tokens for rung in rungs)) > 1:
+        kept = min(max_rows, tokens * len(probe))
+        notes.append(f"Rows are tokens, {tokens} for each input; the first {kept} are used.")
+    return Ladder(
+        probe,
+        ends(cut.inputs),
+        ends(cut.outputs),
+        rungs,
+        tuple(cut.links),
+        cut.reason,
+        tuple(notes),
+        cut.shares_weights,
+    )
+
+
+def _copy(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.detach().clone()

@@ -1,0 +1,110 @@
+"""Trace a constant operand back to the tensors that the model stores."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from nhl_lightning.reader import ops
+from nhl_lightning.reader.graph import Node, ancestors
+
+#: A scale that lives in a tensor stays there, so that reading it does not sync the host.
+Scale = float | Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A tensor of the model that enters a layer multiplied by `scale`."""
+
+    tensor: Tensor
+    scale: Scale
+    #: Which slice of it is used.
+    part: str = ""
+
+    def times(self, scale: Scale) -> "Stored":
+        return Stored(self.tensor, self.scale * scale, self.part)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Where one link's weight and bias are stored."""
+
+    #: None where the weight is a function of its parameters, as under weight normalisation.
+    weights: tuple[Stored, ...] | None
+    biases: tuple[Stored, ...]
+
+
+def scalar_step(node: Node) -> tuple[Node | None, Scale]:
+    """(input, factor) if the op only casts, reshapes or multiplies by one constant number."""
+    if node.name == "neg":
+        return node.parents[0], -1.0
+    if node.name in ("mul", "div") and not node.kwargs.get("rounding_mode"):
+        main, other = _operands(node)
+        if isinstance(main, Node) and (not isinstance(other, Node) or _is_number(other)):
+            factor = other.value.reshape(()) if isinstance(other, Node) else other
+            return main, 1 / factor if node.name == "div" else factor
+    elif is_layout(node):
+        return node.parents[0], 1.0
+    return None, 1.0
+
+
+def trace(node: Node | None) -> tuple[Stored, ...] | None:
+    """The stored tensors behind a constant; None unless it is linear in them, value by value."""
+    if node is None or not node.parents:
+        return () if node is None or node.stored is None else (Stored(node.stored, 1.0),)
+    inner, factor = scalar_step(node)
+    part = ""
+    if inner is None and node.name in ("cat", "stack"):
+        pieces = [trace(parent) for parent in node.parents]
+        return None if None in pieces else tuple(s for piece in pieces for s in piece or ())
+    if inner is None and node.name in ops.SELECTIONS:
+        inner, part = node.parents[0], f"{node.name}{node.args[1:]}{node.slot}"
+    elif inner is None and node.name in ("expand", "repeat"):
+        inner = node.parents[0]
+    elif inner is None and node.name in ("add", "mul", "div") and "alpha" not in node.kwargs:
+        # A fixed mask or offset leaves one tensor to train.
+        trained = [parent for parent in node.parents if parent.trainable]
+        if len(trained) == 1 and (node.name != "div" or trained[0] is node.args[0]):
+            inner = trained[0]
+    found = None if inner is None else trace(inner)
+    if found is None:
+        return None
+    return tuple(Stored(item.tensor, item.scale * factor, item.part + part) for item in found)
+
+
+def identity(weight: Node | None) -> Hashable:
+    """Equal for two operands made from the same stored values."""
+    if weight is None:
+        return None
+    if found := trace(weight):
+        return frozenset((id(item.tensor), item.part) for item in found)
+    leaves = [node for node in ancestors([weight]) if not node.parents]
+    return frozenset(node.order for node in leaves if node.value.numel() > 1)
+
+
+def _is_number(node: Node) -> bool:
+    return not node.varies and node.value.numel() == 1
+
+
+def _operands(node: Node) -> tuple[Node | float, Node | float]:
+    """The operand that is scaled, and the one that scales it."""
+    first, second = node.args[:2]
+    if node.name == "mul" and isinstance(first, Node) and isinstance(second, Node):
+        main, other = sorted(
+            (first, second), key=lambda n: (n.varies, n.value.numel(), n.trainable), reverse=True
+        )
+        return main, other
+    return first, second
+
+
+def _keeps_values(node: Node) -> bool:
+    before, after = node.parents[0].value, node.value
+    if node.name == "_to_copy":
+        return before.is_floating_point() and after.is_floating_point()
+    same = before.numel() == after.numel() and before.dtype == after.dtype
+    return same and node.name in ops.RESHAPES
+
+
+def is_layout(node: Node) -> bool:
+    """Whether an op only casts or rearranges its one input."""
+    return len(node.parents) == 1 and (node.name in ops.PERMUTATIONS or _keeps_values(node))

@@ -1,0 +1,217 @@
+"""Record the ATen ops of one forward pass."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from nhl_lightning.ladder import LadderError
+from nhl_lightning.reader import ops
+from nhl_lightning.reader.graph import Node, mapped
+from nhl_lightning.reader.guard import Model
+
+Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
+
+
+@dataclass(frozen=True)
+class Tape:
+    probe: Node
+    #: The returned floating-point tensors that depend on the probe.
+    outputs: list[Node]
+    #: Whether Python read a value that depends on the probe, as a stopping rule does.
+    branches: bool
+
+
+def record(model: Model, probe: Tensor) -> Tape:
+    """Call the model on a copy of the probe. What it writes into its own tensors is undone."""
+    recorder = _Recorder()
+    given = probe.clone()
+    start = recorder.add(given, varies=True)
+    try:
+        with recorder:
+            returned = model(given)
+        nodes = [recorder.node_of(tensor) for tensor in _tensors_in(returned)]
+    finally:
+        recorder.undo()
+    outputs = [node for node in nodes if node.varies and node.value.is_floating_point()]
+    return Tape(start, outputs, recorder.branches)
+
+
+def _tensors_in(returned: object, reach: int = 4) -> Iterator[Tensor]:
+    if isinstance(returned, Tensor):
+        yield returned
+    elif reach:
+        fields = returned if isinstance(returned, dict) else getattr(returned, "__dict__", {})
+        for item in returned if isinstance(returned, list | tuple) else fields.values():
+            yield from _tensors_in(item, reach - 1)
+
+
+@dataclass
+class _Storage:
+    #: Whether it was there before the forward pass.
+    foreign: bool
+    #: The tensor through which it was last written, and that write's node.
+    writer: tuple[Tensor, Node]
+    #: The nodes whose values a write would change.
+    nodes: list[Node] = field(default_factory=list)
+
+    def preserve(self) -> None:
+        for node in self.nodes:
+            node.value = node.value.clone()
+        self.nodes.clear()
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.branches = False
+        self._count = 0
+        # The tensors are held so that their ids and addresses are not reused.
+        self._nodes: dict[int, tuple[Tensor, Node]] = {}
+        self._storages: dict[int, _Storage] = {}
+        self._written: set[int] = set()
+        self._undo: list[Callable[[], object]] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The guard has switched compilation off, so each op needs no wrapper of its own.
+        return False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        op = ops.describe(func)
+        _refuse_shared_work(op, types)
+        if (plainer := ops.plainer_form(func.overloadpacket.__name__, args)) is not None:
+            with self:
+                return plainer(*args)
+        parents: list[Node] = []
+        linked = partial(self._link, parents)
+        node_args = tuple(mapped(linked, argument) for argument in args)
+        node_kwargs = {k: mapped(linked, v) for k, v in kwargs.items() if k not in op.outs}
+        written = op.written(args, kwargs)
+        for tensor in written:
+            self._before_write(tensor, op.moves_no_data)
+        if (generator := kwargs.get("generator")) is not None:
+            self._undo.append(partial(generator.set_state, generator.get_state()))
+
+        result = func(*args, **kwargs)
+
+        varies = any(parent.varies for parent in parents)
+        trainable = op.name != "detach" and any(parent.trainable for parent in parents)
+        several = isinstance(result, list | tuple)
+        for slot, tensor in enumerate(result if several else [result]):
+            if not isinstance(tensor, Tensor):
+                self.branches |= varies
+            elif op.name in ops.FILLS and tensor.numel():
+                # Strides of zero show that the tensor holds one number.
+                self.add(tensor).value = tensor[(0,) * tensor.ndim].expand(tensor.shape)
+            elif op.name in ops.SHAPE_ONLY:
+                self.add(tensor)
+            else:
+                node = self.add(tensor, varies=varies, trainable=trainable, name=op.name)
+                node.op, node.args, node.kwargs = op.pure, node_args, node_kwargs
+                node.slot, node.parents = slot if several else None, tuple(parents)
+                node.pointwise = op.pointwise
+                if not op.moves_no_data and any(tensor is target for target in written):
+                    self._storages[_address(tensor)].writer = (tensor, node)
+        return result
+
+    def add(self, tensor: Tensor, **fields: Any) -> Node:
+        self._count += 1
+        node = Node(tensor, self._count, **fields)
+        self._nodes[id(tensor)] = (tensor, node)
+        address = _address(tensor)
+        if address not in self._storages:
+            self._storages[address] = _Storage(node.stored is not None, (tensor, node))
+        self._storages[address].nodes.append(node)
+        return node
+
+    def node_of(self, tensor: Tensor) -> Node:
+        """The node of a tensor's present value, which a write through a view may have changed."""
+        known = self._nodes.get(id(tensor))
+        storage = self._storages.get(_address(tensor)) if tensor.numel() else None
+        if storage is not None:
+            writer = storage.writer[1]
+            if writer.order > known[1].order if known else writer.varies:
+                return self._alias(tensor, known[1] if known else None, *storage.writer)
+        if known:
+            return known[1]
+        return self.add(tensor, stored=tensor, trainable=tensor.requires_grad)
+
+    def undo(self) -> None:
+        for address in self._written:
+            self._storages[address].preserve()
+        for step in reversed(self._undo):
+            step()
+
+    def _link(self, parents: list[Node], argument: Any) -> Any:
+        if not isinstance(argument, Tensor):
+            return argument
+        parents.append(self.node_of(argument))
+        return parents[-1]
+
+    def _before_write(self, tensor: Tensor, moves_no_data: bool) -> None:
+        self.node_of(tensor)
+        storage = self._storages[_address(tensor)]
+        storage.preserve()
+        if storage.foreign and not moves_no_data:
+            self._written.add(_address(tensor))
+            self._undo.append(partial(tensor.data.copy_, tensor.clone()))
+
+    def _alias(self, tensor: Tensor, before: Node | None, target: Tensor, write: Node) -> Node:
+        ours, theirs = _geometry(tensor), _geometry(target)
+        if ours == theirs:
+            return write
+        parents = (write,) if before is None else (write, before)
+        op: Callable[..., Tensor] = partial(_overlay, ours, theirs)
+        name = "write into a slice"
+        whole = tensor.is_contiguous() and target.is_contiguous() and ours[2] == theirs[2]
+        if whole and tensor.numel() == target.numel():
+            parents, op, name = (write,), partial(torch.reshape, shape=ours[0]), "view"
+        node = self.add(tensor, name=name, op=op, args=parents, parents=parents)
+        node.varies = any(parent.varies for parent in parents)
+        node.trainable = any(parent.trainable for parent in parents)
+        return node
+
+
+def _refuse_shared_work(op: ops.Op, types: Any) -> None:
+    # One rank measures alone, so a collective would hang.
+    if op.collective or any(_is_wrapper(kind) for kind in types):
+        raise LadderError(
+            f"The model's `{op.name}` op talks to other processes or uses a tensor subclass, as "
+            "sharded and tensor-parallel layers do. Watch a part made of plain tensors."
+        )
+
+
+@cache
+def _is_wrapper(kind: type[Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else -id(tensor)
+
+
+def _geometry(tensor: Tensor) -> Geometry:
+    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+
+
+def _overlay(
+    ours: Geometry, theirs: Geometry, written: Tensor, before: Tensor | None = None
+) -> Tensor:
+    """What one view of a storage holds after a write through another."""
+    ends = [
+        offset + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+        for sizes, strides, offset in (ours, theirs)
+    ]
+    storage = written.new_zeros(max(ends) + 1)
+    if before is not None:
+        storage.as_strided(*ours).copy_(before)
+    storage.as_strided(*theirs).copy_(written)
+    return storage.as_strided(*ours)
