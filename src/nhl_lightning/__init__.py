@@ -1,5 +1,6 @@
 """See in TensorBoard whether each layer of an MLP learns features."""
 
+from nhl_lightning.callbacks import NHLMonitor
 from nhl_lightning.ladder import Ladder, LadderError
 from nhl_lightning.models.mlp import MeanFieldMLP
 from nhl_lightning.models.module import MeanFieldModule
@@ -13,6 +14,7 @@ __all__ = [
     "LadderError",
     "MeanFieldMLP",
     "MeanFieldModule",
+    "NHLMonitor",
     "complexity_penalty",
     "mean_field_param_groups",
     "measure",

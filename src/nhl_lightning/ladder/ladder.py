@@ -18,18 +18,11 @@ class LadderError(ValueError):
 
 
 @dataclass(frozen=True, eq=False)
-class Rung:
-    """One hidden layer on the probe."""
+class Layer:
+    """A hidden layer's values on the probe."""
 
     preactivations: Float[Tensor, "rows neurons"]
     activations: Float[Tensor, "rows neurons"]
-    activation: Activation
-    #: Rows for each input of the probe: more than one where rows are tokens.
-    tokens: int = 1
-    #: Whether this is the last iterate of a weight-tied loop.
-    tied: bool = False
-    #: The spectral radius of that loop's Jacobian on each row, where it was asked for.
-    radii: Float[Tensor, " rows"] | None = None
 
     @property
     def width(self) -> int:
@@ -39,6 +32,19 @@ class Rung:
     def centred(self) -> Centred:
         """The centred kernel, kept so that a baseline's is computed once."""
         return Centred(self.activations)
+
+
+@dataclass(frozen=True, eq=False)
+class Rung(Layer):
+    """A hidden layer: its values, and how they came about."""
+
+    activation: Activation
+    #: Rows for each input of the probe: more than one where rows are tokens.
+    tokens: int = 1
+    #: Whether this is the last iterate of a weight-tied loop.
+    tied: bool = False
+    #: The spectral radius of that loop's Jacobian on each row, where it was asked for.
+    radii: Float[Tensor, " rows"] | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

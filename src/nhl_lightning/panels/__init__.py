@@ -1,1 +1,1 @@
-"""."""
+"""Pictures and text, and writing them to loggers."""

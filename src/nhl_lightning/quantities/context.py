@@ -12,6 +12,7 @@ from nhl_lightning.functional.alignment import as_targets, target_kernel
 from nhl_lightning.functional.centred import Centred, Classes
 from nhl_lightning.functional.kernels import kernel_spectrum
 from nhl_lightning.ladder import Ladder, Link, Rung
+from nhl_lightning.ladder.ladder import Layer
 from nhl_lightning.quantities.norms import ladder_norms
 from nhl_lightning.quantities.tangent import Tangent, tangent_of
 
@@ -24,8 +25,10 @@ class NotApplicableError(Exception):
 class Baseline:
     """The little of the starting ladder that later measurements need."""
 
-    #: By layer number, from 1.
-    rungs: dict[int, Rung]
+    #: The (rows, width) of every hidden layer.
+    shapes: list[list[int]]
+    #: The layers that are reported, by number.
+    layers: dict[int, Layer]
     #: The centred tangent kernel, where it was asked for.
     tangent: Tensor | None = None
 
@@ -56,11 +59,11 @@ class Context:
             raise NotApplicableError(self.ladder.reason)
         return self.ladder.links
 
-    def with_start(self) -> list[tuple[int, Rung, Rung]]:
+    def with_start(self) -> list[tuple[int, Layer, Layer]]:
         """Each chosen layer now and at the start."""
         if self.baseline is None:
             raise NotApplicableError("there is no baseline")
-        start = self.baseline.rungs
+        start = self.baseline.layers
         return [(layer, rung, start[layer]) for layer, rung in self.rungs() if layer in start]
 
     def row_targets(self, rung: Rung) -> Tensor | None:

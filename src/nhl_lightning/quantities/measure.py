@@ -11,6 +11,7 @@ from nhl_lightning.functional.inputs import Array, as_tensor
 from nhl_lightning.functional.norms import check_p
 from nhl_lightning.functional.precision import full_precision
 from nhl_lightning.ladder import Ladder
+from nhl_lightning.ladder.ladder import Layer
 from nhl_lightning.quantities.context import Baseline, Context, NotApplicableError
 from nhl_lightning.quantities.table import TABLE, select
 from nhl_lightning.quantities.tangent import tangent_of
@@ -89,11 +90,14 @@ def compute(context: Context, names: Sequence[str]) -> Scalars:
 
 @torch.no_grad()
 @full_precision()
-def baseline_of(ladder: Ladder, names: Sequence[str]) -> Baseline:
+def baseline_of(ladder: Ladder, names: Sequence[str], layers: Sequence[int] | None) -> Baseline:
     wanted = "tangent" in names and ladder.links and not ladder.shares_weights
-    return Baseline(
-        dict(enumerate(ladder.rungs, 1)), tangent_of(ladder).centred if wanted else None
-    )
+    chosen: dict[int, Layer] = dict(Context(ladder, layers=layers).rungs())
+    return Baseline(_shapes(ladder), chosen, tangent_of(ladder).centred if wanted else None)
+
+
+def _shapes(ladder: Ladder) -> list[list[int]]:
+    return [list(rung.activations.shape) for rung in ladder.rungs]
 
 
 def check_layers(layers: Sequence[int] | None, depth: int | None = None) -> None:
@@ -121,12 +125,10 @@ def check_targets(context: Context) -> list[Check]:
 
 
 def require_same_layers(ladder: Ladder, baseline: Baseline) -> None:
-    now = {layer: tuple(rung.activations.shape) for layer, rung in enumerate(ladder.rungs, 1)}
-    start = {layer: tuple(rung.activations.shape) for layer, rung in baseline.rungs.items()}
-    if now != start:
+    if _shapes(ladder) != baseline.shapes:
         raise ValueError(
-            f"The hidden layers have (rows, width) {list(now.values())} but those of `baseline` "
-            f"have {list(start.values())}. Take the baseline from the same model and inputs."
+            f"The hidden layers have [rows, width] {_shapes(ladder)} but those of `baseline` "
+            f"have {baseline.shapes}. Take the baseline from the same model and inputs."
         )
 
 
@@ -147,7 +149,7 @@ def _measured(
         checks = [*checks, *check_targets(context)]
     if baseline is not None:
         checks = [*checks, _same_inputs(ladder, baseline)]
-        context.baseline = baseline_of(baseline, names)
+        context.baseline = baseline_of(baseline, names, layers)
         require_same_layers(ladder, context.baseline)
     values = compute(context, names).values
     settle(checks)

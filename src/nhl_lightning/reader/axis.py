@@ -76,6 +76,15 @@ def backward(node: Node, axis: Axis | None) -> Axis | None:
     return None if dims is None else axis_over(node.parents[0].shape, [order[dim] for dim in dims])
 
 
+def across(node: Node, source: Node, axis: Axis | None) -> Axis | None:
+    """The axis after an opaque op that keeps its input's shape, or takes a part of it."""
+    if axis is None or source.shape == node.shape:
+        return axis
+    keeps_dims = node.name in ops.SELECTIONS and len(source.shape) == len(node.shape)
+    dims = dims_of(source.shape, axis) if keeps_dims else None
+    return None if dims is None else axis_over(node.shape, dims)
+
+
 def features(values: Tensor, axis: Axis) -> Float[Tensor, "rows width"]:
     if axis.later > 1:
         values = values.reshape(-1, *axis).transpose(1, 2)

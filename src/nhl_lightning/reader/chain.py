@@ -13,7 +13,7 @@ from nhl_lightning.reader.affine import Affine, NotPerFeatureError, constant, th
 from nhl_lightning.reader.axis import Axis
 from nhl_lightning.reader.cut import Cut, Site, Spot, site_at
 from nhl_lightning.reader.dense import Dense, unit_readout
-from nhl_lightning.reader.graph import Node, ancestors
+from nhl_lightning.reader.graph import Node
 from nhl_lightning.reader.labels import Labels
 from nhl_lightning.reader.naming import PER_NEURON
 from nhl_lightning.reader.stored import Storage, identity, trace
@@ -111,8 +111,7 @@ def _breaking_ops(labels: Labels, end: Node) -> str:
         if not downstream.isdisjoint(inputs):
             downstream.add(node)
     names = [node.name for node in labels.opaque if node in downstream]
-    telling = [name for name in names if name not in ops.RESHAPES] or names
-    return ", ".join(f"`{name}`" for name in list(dict.fromkeys(telling))[:6])
+    return ", ".join(f"`{name}`" for name in dict.fromkeys(names))
 
 
 def _cut(labels: Labels, layers: list[Dense], tail: _Tail) -> Cut:
@@ -267,9 +266,6 @@ def _rows_are_independent(labels: Labels, layers: list[Dense]) -> bool:
     nodes = labels.before([layers[-1].source])
     moves = [node for node in nodes if axes.permutation(node)]
     if probe.name or any(sum(size > 1 for size in node.shape) > 2 for node in moves):
-        return False
-    constants = [p for node in nodes - labels.dense.keys() for p in node.parents if not p.varies]
-    if any(node.name in ops.RANDOM for node in ancestors(constants)):
         return False
     node, axis = layers[0].source, layers[0].axis_in
     while node is not probe and (earlier := axes.backward(node, axis)) is not None:

@@ -51,6 +51,11 @@ class Cut:
     #: Whether the ops alone prove it; if not, it is tested on the values.
     rows_are_independent: bool = False
 
+    def matrices(self) -> list[Float[Tensor, "rows columns"]]:
+        """Each layer's pre-activations and activations, then a chain's inputs and outputs."""
+        layers = [spot.features() for site in self.sites for spot in (site.before, site.after)]
+        return [*layers, self.inputs, self.outputs] if self.links else layers
+
 
 def site_at(labels: Labels, end: Node, axes: Mapping[Node, Axis | None]) -> Site | None:
     """The hidden layer whose activations are `end`, if its feature axis is known."""

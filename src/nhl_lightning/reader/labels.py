@@ -82,8 +82,8 @@ class Labels:
             self._follow(node, inputs[0])
             self.entry[node] = reduce(self._meet, (self.entry.get(n, n) for n in inputs))
         else:
-            known = (self.axis[n] for n in inputs if n.shape == node.shape and self.axis[n])
-            self._start(node, next(known, None))
+            guesses = (axes.across(node, source, self.axis[source]) for source in inputs)
+            self._start(node, next(filter(None, guesses), None))
 
     def _start(self, node: Node, axis: Axis | None) -> None:
         self.root[node], self.axis[node], self._layout[node] = node, axis, ()

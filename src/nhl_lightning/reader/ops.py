@@ -27,7 +27,7 @@ SOFTMAXES = _names("_log_softmax _safe_softmax _softmax logsumexp")
 FILLS = _names("full full_like new_full new_ones new_zeros ones ones_like zeros zeros_like")
 #: These take only a shape from their input.
 SHAPE_ONLY = FILLS | _names("empty_like new_empty new_empty_strided rand_like randn_like")
-RANDOM = _names("bernoulli native_dropout normal rand randint randn randperm uniform")
+RANDOM = _names("bernoulli native_dropout normal rand rand_like randint randn randn_like uniform")
 _UNTAGGED_POINTWISE = _names(
     "_prelu_kernel _to_copy celu elu hardshrink hardsigmoid hardswish hardtanh log_sigmoid_forward "
     "masked_fill mish softplus softshrink threshold"
@@ -106,10 +106,16 @@ def _masked_put(values: Tensor, indices: list[Tensor], filling: Tensor, *_: obje
     return values.masked_fill_(indices[0], filling)
 
 
-def plainer_form(name: str, args: tuple[Any, ...]) -> Callable[..., Tensor] | None:
-    """The same call in ops that show its activation function, where it hides one."""
+def _no_dropout(values: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return values.clone(), torch.ones_like(values, dtype=torch.bool)
+
+
+def plainer_form(name: str, args: tuple[Any, ...]) -> Callable[..., Any] | None:
+    """The same call in ops that the reader can label, where there is such a form."""
     if name == "glu":
         return _glu
+    if name == "native_dropout" and args[2] is False:
+        return _no_dropout
     if name == "rrelu_with_noise" and not any(args[4:5]):
         return _rrelu
     if name == "index_put_" and not any(args[3:]) and args[2].ndim == 0:

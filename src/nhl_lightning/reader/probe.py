@@ -1,7 +1,5 @@
 """Check a probe, and bring it to the model's device and type."""
 
-from itertools import chain
-
 import torch
 from torch import Tensor, nn
 
@@ -41,9 +39,9 @@ def not_finite_error(name: str) -> ValueError:
 
 def for_model(probe: Tensor, modules: list[nn.Module]) -> Tensor:
     """Move a probe to the model's device and, unless it holds indices or pixels, to its type."""
-    own = (chain(module._parameters.values(), module._buffers.values()) for module in modules)
-    tensors = (t for t in chain.from_iterable(own) if t is not None and t.is_floating_point())
-    reference = next((tensor for tensor in tensors if isinstance(tensor, nn.Parameter)), None)
+    own = (t for m in modules for t in (*m._parameters.values(), *m._buffers.values()))
+    tensors = [tensor for tensor in own if tensor is not None and tensor.is_floating_point()]
+    reference = max(tensors, key=lambda t: (isinstance(t, nn.Parameter), t.numel()), default=None)
     if reference is None:
         return probe
     return probe.to(reference.device, reference.dtype if probe.is_floating_point() else None)

@@ -1,7 +1,6 @@
 """Module and inputs in, checked `Ladder` out."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,15 +8,16 @@ from torch.nn.parameter import is_lazy
 
 from nhl_lightning.functional.inputs import Array
 from nhl_lightning.ladder import Ladder, LadderError, Link, Rung
+from nhl_lightning.reader import ops
 from nhl_lightning.reader.chain import BrokenChainError, cut_chain
 from nhl_lightning.reader.checks import Check, check_ladder, settle
-from nhl_lightning.reader.cut import Cut, Site
+from nhl_lightning.reader.cut import Cut
 from nhl_lightning.reader.graph import HALF, ancestors, recompute
 from nhl_lightning.reader.guard import Model, modules_of, undisturbed
 from nhl_lightning.reader.labels import Labels
 from nhl_lightning.reader.loop import loop_radii
 from nhl_lightning.reader.probe import MAX_ROWS, as_probe, for_model, not_finite, not_finite_error
-from nhl_lightning.reader.rows import check_rows, dependent_rows, in_input_order
+from nhl_lightning.reader.rows import check_rows, dependent_rows
 from nhl_lightning.reader.search import find_sites
 from nhl_lightning.reader.stored import Storage
 from nhl_lightning.reader.tape import Tape, record
@@ -79,13 +79,15 @@ def read(
         with torch.set_grad_enabled(differentiable):
             cut = _cut(tape, differentiable)
         checks = [Check(not_finite(probe), not_finite_error("inputs"))]
-        orders: list[Tensor | None] = [None] * len(cut.sites)
-        if len(probe) > 1 and (tape.branches or not cut.rows_are_independent):
-            row_checks, orders[:] = check_rows(
+        if len(probe) == 1 or (cut.rows_are_independent and not tape.branches):
+            matrices = cut.matrices()
+        else:
+            row_checks, matrices = check_rows(
                 cut, probe, lambda rows: _cut(record(model, rows)), tape.branches
             )
             checks += row_checks
-        ladder = _assemble(cut, tape.probe.value, orders, max(max_rows, len(probe)), loops)
+        ladder = _assemble(cut, tape.probe.value, matrices, max(max_rows, len(probe)), loops)
+        # The links keep the row norms that the checks compute.
         with torch.set_grad_enabled(differentiable):
             checks += check_ladder(ladder)
     return Reading(ladder, checks, cut.storage, any(node.trainable for node in tape.outputs))
@@ -110,9 +112,15 @@ def _cut(tape: Tape, differentiable: bool = False) -> Cut:
         recompute(node for node in nodes if not node.varies)
     labels = Labels(tape.outputs)
     try:
-        return cut_chain(labels, tape.outputs)
+        cut = cut_chain(labels, tape.outputs)
     except BrokenChainError as broken:
-        reason = str(broken)
+        return _cut_loosely(tape, labels, str(broken))
+    if drawn := [node.name for node in nodes if node.name in ops.RANDOM]:
+        raise dependent_rows(f" (`{drawn[0]}` draws numbers)")
+    return cut
+
+
+def _cut_loosely(tape: Tape, labels: Labels, reason: str) -> Cut:
     if sites := find_sites(labels, tape.outputs):
         if any(site.tied for site in sites):
             reason = f"the model is a weight-tied loop, and {reason}"
@@ -124,35 +132,29 @@ def _cut(tape: Tape, differentiable: bool = False) -> Cut:
 
 
 def _assemble(
-    cut: Cut, probe: Tensor, orders: list[Tensor | None], max_rows: int, loops: bool
+    cut: Cut, probe: Tensor, matrices: list[Tensor], max_rows: int, loops: bool
 ) -> Ladder:
-    def arranged(rows: Tensor, token_major: Tensor | None) -> Tensor:
-        if len(rows) % len(probe):
-            raise dependent_rows(f" ({len(probe)} inputs gave {len(rows)} rows)")
-        rows = in_input_order(rows, len(probe), token_major)
-        return rows if len(rows) <= max_rows else rows[:max_rows].clone()
-
-    def rung(site: Site, token_major: Tensor | None) -> Rung:
-        before, after = site.before.features(), site.after.features()
-        return Rung(
-            arranged(before, token_major),
-            arranged(after if site.gain == 1 else after / site.gain, token_major),
+    capped = [rows if len(rows) <= max_rows else rows[:max_rows].clone() for rows in matrices]
+    rungs = tuple(
+        Rung(
+            before,
+            after if site.gain == 1 else after / site.gain,
             site.activation,
-            tokens=len(before) // len(probe),
+            tokens=site.before.node.value.numel() // (len(probe) * before.shape[1]),
             tied=site.tied,
             radii=loop_radii(*site.states) if loops and site.states else None,
         )
-
-    rungs = tuple(map(rung, cut.sites, orders))
-    ends = partial(arranged, token_major=orders[0]) if cut.links else Tensor.detach
+        for site, before, after in zip(cut.sites, capped[::2], capped[1::2], strict=False)
+    )
+    inputs, outputs = capped[-2:] if cut.links else (cut.inputs, cut.outputs)
     notes = list(cut.notes)
     if (tokens := max(rung.tokens for rung in rungs)) > 1:
         kept = min(max_rows, tokens * len(probe))
         notes.append(f"Rows are tokens, {tokens} for each input; the first {kept} are used.")
     return Ladder(
         probe,
-        ends(cut.inputs),
-        ends(cut.outputs),
+        inputs,
+        outputs,
         rungs,
         tuple(cut.links),
         cut.reason,

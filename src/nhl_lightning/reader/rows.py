@@ -26,7 +26,10 @@ def dependent_rows(detail: str = "") -> LadderError:
 def check_rows(
     whole: Cut, probe: Tensor, cut: Callable[[Tensor], Cut], branches: bool
 ) -> tuple[list[Check], list[Tensor]]:
-    """Run a few inputs alone and compare. Also says which layers list their rows token by token."""
+    """Run a few inputs alone and compare.
+
+    Also returns `whole.matrices()` with the tokens of each input together, as the targets are.
+    """
     count = min(_TRIAL_ROWS, len(probe) // 2)
     # From the middle, since a recurrence along the rows would leave the first ones alone.
     chosen = slice((len(probe) - count + 1) // 2, (len(probe) + count + 1) // 2)
@@ -36,26 +39,29 @@ def check_rows(
         if isinstance(error, torch.OutOfMemoryError):
             raise
         raise dependent_rows(f" ({count} rows alone gave: {error})") from error
+    if (len(part.sites), len(part.links)) != (len(whole.sites), len(whole.links)):
+        raise dependent_rows()
     solved = branches and any(site.tied for site in whole.sites)
     tolerance = _SOLVER_TOLERANCE if solved else _TOLERANCE
-    if len(part.sites) != len(whole.sites):
-        raise dependent_rows()
-    checks, token_major = [], []
-    for ours, theirs in zip(whole.sites, part.sites, strict=True):
-        everything, some = ours.before.features(), theirs.before.features()
-        if everything.numel() * count != some.numel() * len(probe) or len(some) % count:
+    checks, matrices = [], []
+    for index, (rows, some) in enumerate(zip(whole.matrices(), part.matrices(), strict=True)):
+        if rows.numel() * count != some.numel() * len(probe) or len(some) % count:
             raise dependent_rows()
-        width = everything.shape[1]
-        by_input = everything.reshape(len(probe), -1, width)[chosen].reshape(-1, width)
-        by_token = everything.reshape(-1, len(probe), width)[:, chosen].reshape(-1, width)
-        token_major.append(differs(some, by_input, tolerance))
-        checks.append(Check(token_major[-1] & differs(some, by_token, tolerance), dependent_rows()))
-    return checks, token_major
+        grouped, expected = _by_input(rows, some, len(probe), chosen)
+        matrices.append(grouped.reshape(rows.shape))
+        if index < 2 * len(whole.sites) and index % 2 == 0:
+            checks.append(Check(differs(expected, grouped[chosen], tolerance), dependent_rows()))
+    return checks, matrices
 
 
-def in_input_order(rows: Tensor, inputs: int, token_major: Tensor | None) -> Tensor:
-    """Rows with all the tokens of one input together."""
-    if token_major is None or len(rows) == inputs:
-        return rows
-    regrouped = rows.reshape(-1, inputs, rows.shape[1]).transpose(0, 1).reshape(rows.shape)
-    return regrouped.where(token_major, rows)
+def _by_input(rows: Tensor, some: Tensor, inputs: int, chosen: slice) -> tuple[Tensor, Tensor]:
+    """Both as (input, token, column), whether the model lists rows by input or by token."""
+    tokens, width = len(rows) // inputs, rows.shape[1]
+    by_input = [values.reshape(-1, tokens, width) for values in (rows, some)]
+    if tokens == 1:
+        return by_input[0], by_input[1]
+    by_token = [values.reshape(tokens, -1, width).transpose(0, 1) for values in (rows, some)]
+    swap = torch.dist(by_token[0][chosen], by_token[1]) < torch.dist(
+        by_input[0][chosen], by_input[1]
+    )
+    return by_token[0].where(swap, by_input[0]), by_token[1].where(swap, by_input[1])

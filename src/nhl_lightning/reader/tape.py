@@ -34,20 +34,20 @@ def record(model: Model, probe: Tensor) -> Tape:
     try:
         with recorder:
             returned = model(given)
-        nodes = [recorder.node_of(tensor) for tensor in _tensors_in(returned)]
+        nodes = [recorder.node_of(tensor) for tensor in tensors_in(returned)]
     finally:
         recorder.undo()
     outputs = [node for node in nodes if node.varies and node.value.is_floating_point()]
     return Tape(start, outputs, recorder.branches)
 
 
-def _tensors_in(returned: object, reach: int = 4) -> Iterator[Tensor]:
+def tensors_in(returned: object, reach: int = 4) -> Iterator[Tensor]:
     if isinstance(returned, Tensor):
         yield returned
     elif reach:
         fields = returned if isinstance(returned, dict) else getattr(returned, "__dict__", {})
         for item in returned if isinstance(returned, list | tuple) else fields.values():
-            yield from _tensors_in(item, reach - 1)
+            yield from tensors_in(item, reach - 1)
 
 
 @dataclass
@@ -110,14 +110,17 @@ class _Recorder(TorchDispatchMode):
                 self.branches |= varies
             elif op.name in ops.FILLS and tensor.numel():
                 # Strides of zero show that the tensor holds one number.
-                self.add(tensor).value = tensor[(0,) * tensor.ndim].expand(tensor.shape)
+                number = tensor[(0,) * tensor.ndim].clone()
+                self.add(tensor, name=op.name).value = number.expand(tensor.shape)
             elif op.name in ops.SHAPE_ONLY:
-                self.add(tensor)
+                self.add(tensor, name=op.name)
             else:
                 node = self.add(tensor, varies=varies, trainable=trainable, name=op.name)
                 node.op, node.args, node.kwargs = op.pure, node_args, node_kwargs
                 node.slot, node.parents = slot if several else None, tuple(parents)
                 node.pointwise = op.pointwise
+                if op.name == "detach" and parents[0].name in ops.FILLS:
+                    node.value = parents[0].value
                 if not op.moves_no_data and any(tensor is target for target in written):
                     self._storages[_address(tensor)].writer = (tensor, node)
         return result
@@ -162,6 +165,10 @@ class _Recorder(TorchDispatchMode):
         storage.preserve()
         if storage.foreign and not moves_no_data:
             self._written.add(_address(tensor))
+            if not tensor.is_inference():
+                # A backward pass that is still to come checks the version of what it saved.
+                version = torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
+                self._undo.append(version.__exit__)
             self._undo.append(partial(tensor.data.copy_, tensor.clone()))
 
     def _alias(self, tensor: Tensor, before: Node | None, target: Tensor, write: Node) -> Node:

@@ -1,0 +1,83 @@
+"""Watch a hand-written mean-field MLP learn scikit-learn's digits."""
+
+import shlex
+import subprocess
+import sys
+from contextlib import suppress
+
+import lightning as L
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+from nhl_lightning import NHLMonitor, mean_field_param_groups
+
+WIDTH = 512
+HELD_OUT = 360
+
+
+class MLP(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(64, WIDTH)
+        self.fc2 = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.fc3 = nn.Linear(WIDTH, 10, bias=False)
+        for parameter in self.parameters():
+            nn.init.normal_(parameter)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = F.relu(self.fc1(x))
+        h = F.relu(self.fc2(h) / WIDTH)
+        return self.fc3(h) / WIDTH
+
+
+class Classifier(L.LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = MLP()
+
+    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
+        x, y = batch
+        loss = F.cross_entropy(self.net(x), y)
+        self.log("train_loss", loss, prog_bar=True)
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.SGD:
+        return torch.optim.SGD(mean_field_param_groups(self.net, torch.ones(2, 64), lr=0.1))
+
+
+def main() -> None:
+    L.seed_everything(0)
+    pixels, labels = load_digits(return_X_y=True)
+    order = torch.randperm(len(labels))
+    x, y = torch.tensor(pixels / 16, dtype=torch.float32)[order], torch.tensor(labels)[order]
+    x = x - x[HELD_OUT:].mean(0)
+    loader = DataLoader(TensorDataset(x[HELD_OUT:], y[HELD_OUT:]), batch_size=64, shuffle=True)
+
+    model = Classifier()
+    monitor = NHLMonitor(probe=(x[:HELD_OUT], y[:HELD_OUT]))
+    trainer = L.Trainer(
+        max_epochs=12,
+        devices=1,
+        callbacks=[monitor],
+        logger=TensorBoardLogger("logs", name="digits", default_hp_metric=False),
+        log_every_n_steps=10,
+        enable_checkpointing=False,
+    )
+    trainer.fit(model, loader)
+
+    accuracy = (model.net(x[:HELD_OUT]).argmax(1) == y[:HELD_OUT]).float().mean()
+    print(f"\n{monitor.summary}\n\nHeld-out accuracy: {accuracy:.1%}\n")
+    serve = [sys.executable, "-m", "tensorboard.main", "--logdir", "logs", "--host", "localhost"]
+    if sys.stdout.isatty():
+        with suppress(KeyboardInterrupt):
+            subprocess.run(serve, check=False)
+    else:
+        print(f"To see the panels: {shlex.join(serve)}")
+
+
+if __name__ == "__main__":
+    main()

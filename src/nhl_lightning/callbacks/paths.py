@@ -1,0 +1,96 @@
+"""Name the submodules and methods of a LightningModule that can be watched."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any, NoReturn
+
+from lightning.pytorch import LightningModule
+from torch import nn
+
+from nhl_lightning.ladder import LadderError
+from nhl_lightning.reader.guard import Model
+
+_WRAPPERS = ("_fsdp_wrapped_module", "_orig_mod")
+_LIBRARIES = ("torch", "torchmetrics", "lightning", "lightning_fabric", "pytorch_lightning")
+_TRAINING_CALLS = ("manual_backward", "optimizers", "toggle_optimizer", "lr_schedulers")
+
+
+def plain_name(name: str) -> str:
+    """A dotted name without the levels that compiling and sharding add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def resolve(root: nn.Module, path: str) -> Model:
+    try:
+        found = reduce(getattr, path.split("."), root)
+    except AttributeError:
+        found = None
+    if not callable(found):
+        valid = list(dict.fromkeys(name for name, _, _ in entry_points(root)))
+        listed = ", ".join(valid[:40]) + ", ..." * (len(valid) > 40)
+        raise ValueError(
+            f"`module` is {path!r}, which the model does not have. Pass one of: {listed}."
+        )
+    return found
+
+
+def owner_of(root: nn.Module, path: str | None) -> str:
+    """The name of the module that holds the weights of a submodule or method."""
+    if path is None:
+        return ""
+    return path if isinstance(resolve(root, path), nn.Module) else path.rpartition(".")[0]
+
+
+def entry_points(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module, str]]:
+    """Each (dotted name, module, attribute) through which weights may be called."""
+    if next(module.parameters(), None) is None:
+        return
+    prefix = f"{path}." if path else ""
+    if vars(module).get("_compiled_call_impl") is not None:
+        yield path or "forward", module, "_compiled_call_impl"
+        return
+    if path or has_forward(module):
+        yield path or "forward", module, "forward"
+    yield from ((prefix + name, module, name) for name in _own_methods(module))
+    for name, child in module.named_children():
+        # Not inside compiled code, which would have to be compiled again.
+        if name != "_orig_mod":
+            yield from entry_points(child, plain_name(prefix + name))
+
+
+def has_forward(module: nn.Module) -> bool:
+    return any("forward" in vars(kind) for kind in _own_classes(module))
+
+
+def _own_classes(module: nn.Module) -> list[type]:
+    return [k for k in type(module).__mro__ if k.__module__.partition(".")[0] not in _LIBRARIES]
+
+
+def _own_methods(module: nn.Module) -> list[str]:
+    names = (n for k in _own_classes(module) for n, f in vars(k).items() if inspect.isfunction(f))
+    return [name for name in dict.fromkeys(names) if not hasattr(LightningModule, name)]
+
+
+@contextmanager
+def muted(root: nn.Module) -> Iterator[None]:
+    """Keep a watched method from logging the probe's values, or from training on it."""
+    stubs = {"log": _ignore, "log_dict": _ignore} | dict.fromkeys(_TRAINING_CALLS, _refuse)
+    attributes = vars(root)
+    shadowed = {name: attributes[name] for name in stubs if name in attributes}
+    attributes.update(stubs)
+    try:
+        yield
+    finally:
+        for name in stubs:
+            del attributes[name]
+        attributes.update(shadowed)
+
+
+def _ignore(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise LadderError("This method runs an optimizer. Watch the network that it calls.")
