@@ -10,10 +10,10 @@ demo: .venv/examples.stamp
 	$(BIN)/python examples/digits.py
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -n 2 -q
+	$(BIN)/pytest -n 2 --dist loadgroup -q
 
 test-fast: .venv/dev.stamp
-	$(BIN)/pytest -n 2 -q -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadgroup -q -m "not slow"
 
 test-gpu: .venv/dev.stamp .venv/bench.stamp
 	$(BIN)/pytest -q -rs -m gpu

@@ -19,3 +19,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture
+def restored_precision():
+    """For tests that switch TF32 on."""
+    yield
+    torch.set_float32_matmul_precision("highest")
+    for flags in (torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+        flags.fp32_precision = "none"

@@ -11,7 +11,7 @@ from nhl_lightning.callbacks import paths
 from nhl_lightning.callbacks import trainer as ask
 from nhl_lightning.callbacks.base import Callback
 from nhl_lightning.callbacks.capture import Capture
-from nhl_lightning.callbacks.notices import notify, notify_failure
+from nhl_lightning.callbacks.notices import is_out_of_memory, notify, notify_failure
 from nhl_lightning.callbacks.probes import load_probe
 from nhl_lightning.callbacks.report import Measurement, Reporter
 from nhl_lightning.callbacks.settings import Settings
@@ -231,11 +231,13 @@ class NHLMonitor(Callback):
         if trainer.is_global_zero and capture is not None:
             epoch_over = ask.is_epoch_over(trainer)
             state.full |= epoch_over and state.inputs is not None
-            waits = self._settings.module or capture.is_transient
+            # A named module may be called in a later batch, and memory may come free.
+            waits = self._settings.module and not capture.errors
+            if capture.is_transient and not self._settings.strict:
+                waits = True
+                notify_failure(state, next(filter(is_out_of_memory, capture.errors)))
             if state.path is None and (epoch_over or not waits):
                 problem = self._nothing_found(capture.errors)
-            elif capture.is_transient:
-                self._fail(trainer, capture.errors[-1])
         self._path, full, problem = trainer.strategy.broadcast((state.path, state.full, problem))
         if problem is not None:
             self._phase = _Phase.OFF
@@ -261,7 +263,7 @@ class NHLMonitor(Callback):
         self._state.start_weights = None
         if self._settings.strict:
             raise LadderError(problem)
-        if trainer.is_global_zero:
+        if trainer.is_global_zero and "memory" not in self._state.notices:
             notify(self._state, "off", f"{problem} Nothing is logged, and training goes on.")
 
     def _fail(self, trainer: Any, error: Exception) -> None:

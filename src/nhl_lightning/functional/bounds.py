@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nhl_lightning.functional.centred import Scalar
+from nhl_lightning.functional.precision import widest_dtype
 
 _SWEEPS = 40
 
@@ -18,6 +19,9 @@ def balanced_product(weights: Sequence[Tensor]) -> Scalar:
     Hilbert Ladders"). Each sweep gives one layer after another its best factors, and every iterate
     is a valid bound.
     """
+    dtype = weights[0].dtype
+    # The factors of dying neurons span twice the range of their weights.
+    weights = [weight.to(widest_dtype(weight.device)) for weight in weights]
     sizes = [_frobenius(weight) for weight in weights]
     squares = [(w * _inverse(size)).square() for w, size in zip(weights, sizes, strict=True)]
     # Each layer's squared factors. Starting from rows of equal norm makes every iterate
@@ -35,7 +39,7 @@ def balanced_product(weights: Sequence[Tensor]) -> Scalar:
         after @ (square @ _inverse(before))
         for square, before, after in zip(squares, factors, factors[1:], strict=False)
     ]
-    return torch.stack(sizes).prod() * torch.stack(gains).prod().sqrt().clamp_max(1)
+    return (torch.stack(sizes).prod() * torch.stack(gains).prod().sqrt().clamp_max(1)).to(dtype)
 
 
 def rademacher_factor(*, depth: int, rows: int, slope: float) -> float:
@@ -50,5 +54,5 @@ def _frobenius(matrix: Tensor) -> Tensor:
 
 def _inverse(values: Tensor) -> Tensor:
     """1 / x, and 0 for a neuron with no input or no output."""
-    zero = values == 0
+    zero = values < torch.finfo(values.dtype).tiny ** 0.5
     return values.masked_fill(zero, 1).reciprocal().masked_fill(zero, 0)

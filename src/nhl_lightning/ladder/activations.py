@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 Pointwise = Callable[[Tensor], Tensor]
@@ -94,7 +95,9 @@ def as_activation(activation: str | Pointwise) -> Activation:
             f"Unknown activation {activation!r}. Pass a callable or one of: {', '.join(CATALOGUE)}."
         )
     function = partial(_on_copy, activation)
-    known, gain = identify(function)
+    # A module's own parameters must be float64 too.
+    wide = deepcopy(activation).cpu().double() if isinstance(activation, nn.Module) else function
+    known, gain = identify(wide)
     return known if gain == 1 else Activation("unknown", function)
 
 

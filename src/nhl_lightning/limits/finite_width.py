@@ -23,13 +23,17 @@ def distances_from_limit(ladder: Ladder) -> list[float]:
         return []
     if not all(map(_looks_gaussian, hidden)):
         return []
-    limits = nngp_kernels(
-        ladder.inputs[:_ROWS].to(widest_dtype(ladder.inputs.device)),
-        depth=ladder.depth,
-        activation=activation,
-        weight_std=[_rms(link.row_norms) for link in hidden],
-        bias_std=[0.0 if link.bias is None else _rms(link.bias) for link in hidden],
-    )
+    try:
+        limits = nngp_kernels(
+            ladder.inputs[:_ROWS].to(widest_dtype(ladder.inputs.device)),
+            depth=ladder.depth,
+            activation=activation,
+            weight_std=[_rms(link.row_norms) for link in hidden],
+            bias_std=[0.0 if link.bias is None else _rms(link.bias) for link in hidden],
+        )
+    except ValueError:
+        # The limit is refused where it cannot be computed accurately.
+        return []
     return [
         float((layer_kernel(features[:_ROWS]) - limit).norm() / limit.norm())
         for features, limit in zip(ladder.activations, limits, strict=True)

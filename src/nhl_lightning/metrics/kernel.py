@@ -1,0 +1,43 @@
+"""A layer's kernel on all the rows seen."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nhl_lightning.functional import layer_kernel
+from nhl_lightning.functional.inputs import Array, as_rows, as_tensor
+from nhl_lightning.metrics.pooled import PooledMetric, Record
+from nhl_lightning.reader.probe import require_size
+
+
+class LayerKernel(PooledMetric):
+    """κ(x, x') for every pair of up to 8,192 rows, in the order seen, rank after rank."""
+
+    higher_is_better = None
+
+    def update(self, features: Array) -> None:
+        rows = as_tensor(features, "features")
+        if len(rows):
+            require_size(len(rows), "features")
+            self._add(rows, lambda: [as_rows(rows, "features")])
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        """Draw the present kernel, or the given one. Returns the figure and the axes."""
+        from matplotlib import pyplot
+
+        axes = pyplot.subplots()[1] if ax is None else ax
+        kernel = torch.atleast_2d(self.compute() if val is None else val)
+        axes.figure.colorbar(axes.imshow(kernel.cpu().numpy()), ax=axes, label="κ(x, x')")
+        axes.set(title="Layer kernel", xlabel="row", ylabel="row")
+        return axes.figure, axes
+
+    def _pool(self, records: list[Record]) -> Record:
+        batches = [batch for (batch,) in records]
+        require_size(sum(map(len, batches)), "features")
+        if len(widths := {batch.shape[1] for batch in batches}) > 1:
+            raise ValueError(f"The batches have widths {widths}. Use one metric for each layer.")
+        return [torch.cat(batches)]
+
+    def _value(self, record: Record) -> Tensor:
+        return layer_kernel(record[0])

@@ -1,0 +1,54 @@
+"""Metrics that are a total divided by a count."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nhl_lightning.functional.drift import displacement
+from nhl_lightning.functional.inputs import Array, as_tensor
+from nhl_lightning.functional.norms import check_p
+from nhl_lightning.ladder import Ladder
+from nhl_lightning.metrics.pooled import PooledMetric, Record
+from nhl_lightning.quantities.norms import ladder_norms
+
+
+class _Mean(PooledMetric):
+    plot_lower_bound = 0.0
+
+    def _pool(self, records: list[Record]) -> Record:
+        return [torch.stack(column).sum() for column in zip(*records, strict=True)]
+
+    def _value(self, record: Record) -> Tensor:
+        return record[0] / record[1]
+
+
+class PreactivationDrift(_Mean):
+    """The root mean square of h now - h at the start, over all the rows seen."""
+
+    higher_is_better = None
+
+    def update(self, now: Array, start: Array) -> None:
+        if len(as_tensor(now, "now")) or len(as_tensor(start, "start")):
+            moved = displacement(now, start)
+            self._add(moved, lambda: [moved.square().sum(), torch.tensor(moved.numel())])
+
+    def _value(self, record: Record) -> Tensor:
+        return super()._value(record).sqrt()
+
+
+class NHLComplexity(_Mean):
+    """The upper bound on a chain's NHL complexity; its mean, if the ladders' weights differ."""
+
+    higher_is_better = False
+
+    def __init__(self, p: float = 2.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        check_p(p)
+        self.p = p
+
+    def update(self, ladder: Ladder) -> None:
+        if not isinstance(ladder, Ladder):
+            raise TypeError(f"`ladder` is a {type(ladder).__name__}. Pass a `read_ladder` result.")
+        bound = ladder_norms(ladder, self.p).prod()
+        self._add(bound, lambda: [bound, torch.tensor(1)])
