@@ -1,0 +1,113 @@
+"""Each loss with its targets, and its first two derivatives in the outputs."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn import functional
+
+Outputs = Float[Tensor, "rows outputs"]
+
+
+class Loss(ABC):
+    """A loss summed over outputs and averaged over rows."""
+
+    def __init__(self, targets: Outputs) -> None:
+        self.targets = targets
+
+    @abstractmethod
+    def value(self, outputs: Outputs) -> Float[Tensor, ""]: ...
+
+    @abstractmethod
+    def residuals(self, outputs: Outputs) -> Outputs:
+        """ζ, the derivative of each row's loss."""
+
+    @abstractmethod
+    def curvature_root(self, outputs: Outputs) -> Float[Tensor, "rows outputs outputs"]:
+        """S, with S Sᵀ the Hessian of each row's loss."""
+
+
+class Squared(Loss):
+    def value(self, outputs: Outputs) -> Float[Tensor, ""]:
+        return self.residuals(outputs).square().sum(1).mean() / 2
+
+    def residuals(self, outputs: Outputs) -> Outputs:
+        return outputs - self.targets
+
+    def curvature_root(self, outputs: Outputs) -> Float[Tensor, "rows outputs outputs"]:
+        return torch.ones_like(outputs).diag_embed()
+
+
+class Logistic(Loss):
+    def value(self, outputs: Outputs) -> Float[Tensor, ""]:
+        total = functional.binary_cross_entropy_with_logits(outputs, self.targets, reduction="sum")
+        return total / len(outputs)
+
+    def residuals(self, outputs: Outputs) -> Outputs:
+        return outputs.sigmoid() - self.targets
+
+    def curvature_root(self, outputs: Outputs) -> Float[Tensor, "rows outputs outputs"]:
+        return (outputs.sigmoid() * (-outputs).sigmoid()).sqrt().diag_embed()
+
+
+class CrossEntropy(Loss):
+    def value(self, outputs: Outputs) -> Float[Tensor, ""]:
+        return functional.cross_entropy(outputs, self.targets)
+
+    def residuals(self, outputs: Outputs) -> Outputs:
+        return outputs.softmax(1) - self.targets
+
+    def curvature_root(self, outputs: Outputs) -> Float[Tensor, "rows outputs outputs"]:
+        chances = outputs.softmax(1)
+        return chances.sqrt().diag_embed() - chances[:, :, None] * chances.sqrt()[:, None]
+
+
+def as_loss(name: str, targets: Outputs, *, integers: bool) -> Loss:
+    """Look up a loss in any letter case, and check that the targets suit it."""
+    match str(name).lower():
+        case "mse" if integers and targets.shape[1] == 1:
+            raise ValueError(
+                "`targets` are integers, which stand for classes. Pass loss='cross_entropy' or "
+                "loss='logistic', or pass floats to regress on the values."
+            )
+        case "mse":
+            return Squared(targets)
+        case "logistic":
+            return Logistic(_as_chances(targets))
+        case "cross_entropy":
+            return CrossEntropy(_one_hot(targets) if targets.shape[1] == 1 else _summing(targets))
+    raise ValueError(f"Unknown loss {name!r}. Pass 'mse', 'logistic' or 'cross_entropy'.")
+
+
+def _as_chances(targets: Outputs) -> Outputs:
+    if (targets.abs() == 1).all():
+        return (targets + 1) / 2
+    if targets.min() < 0 or targets.max() > 1:
+        raise ValueError(
+            f"`targets` run from {targets.min():g} to {targets.max():g}, but the logistic loss "
+            "takes labels 0 and 1, labels -1 and 1, or probabilities. For more classes, pass "
+            "loss='cross_entropy'."
+        )
+    return targets
+
+
+def _one_hot(labels: Float[Tensor, "rows 1"]) -> Outputs:
+    if labels.min() < 0 or labels.max() < 1 or (labels != labels.round()).any():
+        raise ValueError(
+            f"`targets` run from {labels.min():g} to {labels.max():g}, but cross-entropy takes "
+            "whole class numbers from 0, with at least two classes. Renumber them, or pass one "
+            "column of probabilities for each class."
+        )
+    return functional.one_hot(labels[:, 0].long()).to(labels.dtype)
+
+
+def _summing(chances: Outputs) -> Outputs:
+    totals = chances.sum(1, keepdim=True)
+    # Loose enough for probabilities that were stored in half precision.
+    if chances.min() < 0 or (totals - 1).abs().max() > 1e-2:
+        raise ValueError(
+            f"The rows of `targets` sum to between {totals.min():g} and {totals.max():g}, with "
+            f"least entry {chances.min():g}. Cross-entropy takes class numbers or probabilities."
+        )
+    return chances / totals

@@ -1,0 +1,138 @@
+"""What `solve_nhl` returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from nhl_lightning.functional.precision import full_precision
+from nhl_lightning.ladder.ladder import Ladder
+from nhl_lightning.limits.dynamics.run import Run
+from nhl_lightning.limits.dynamics.sizes import require_memory
+from nhl_lightning.limits.dynamics.tangents import sensitivities
+
+TwoTime = Float[Tensor, "times times layers rows rows"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NHLSolution:
+    """The infinite-width network on the probe, at each requested time."""
+
+    times: Float[Tensor, " times"]
+    outputs: Float[Tensor, "times probe outputs"]
+    #: κ of each hidden layer; index 0 is layer 1.
+    kernels: Float[Tensor, "times layers probe probe"]
+    #: On the training rows.
+    loss: Float[Tensor, " times"]
+    #: The probe's targets, where they are known.
+    targets: Tensor | None
+    _run: Run
+    _memory_limit: float
+
+    @property
+    def error(self) -> float:
+        """An estimate of the largest absolute error anywhere in `outputs` and `kernels`.
+
+        The first use of any of the three errors solves three more times, with other particles.
+        """
+        return float(self.output_error.maximum(self.kernel_error).max())
+
+    @property
+    def output_error(self) -> Float[Tensor, " times"]:
+        """An estimate of the largest absolute error of `outputs` at each time."""
+        return self._run.errors[0]
+
+    @property
+    def kernel_error(self) -> Float[Tensor, " times"]:
+        """An estimate of the largest absolute error of `kernels` at each time."""
+        return self._run.errors[1]
+
+    @property
+    def particles(self) -> tuple[int, ...]:
+        """The number of particles in each hidden layer."""
+        return self._run.flow.counts
+
+    @property
+    @full_precision()
+    def baseline(self) -> Ladder:
+        """The ladder at time 0, whether or not 0 is among `times`."""
+        return self._run.flow.ladder(self._run.flow.start)
+
+    @full_precision()
+    def ladder(self, index: int) -> Ladder:
+        """The particle network at `times[index]`.
+
+        States between the first and the last are recomputed. Asking for them in increasing order
+        costs one more pass in all.
+        """
+        return self._run.flow.ladder(self._run.state(self._position(index)))
+
+    def two_time_kernels(self, indices: Sequence[int] | None = None) -> tuple[TwoTime, TwoTime]:
+        """κ(t, s) and γ(t, s) on the probe, between the chosen `times` (default: all).
+
+        `kappa[i, j, l, p, q]` is E σ(H_t(x_p)) σ(H_s(x_q)) in hidden layer l + 1, at the i-th and
+        j-th chosen times. `gamma` is the same for Q σ'(H), averaged over the outputs.
+        """
+        return self._two_time(self._run.flow.problem.probe, indices)
+
+    def linear_kernels(
+        self, indices: Sequence[int] | None = None
+    ) -> tuple[TwoTime, Float[Tensor, "times times layers"]]:
+        """K(t, s) and c(t, s) of a linear network: κ = xᵀ K x' and γ = c, whatever the probe."""
+        problem = self._run.flow.problem
+        if not problem.linear or problem.bias_std or problem.bias_lr:
+            raise ValueError(
+                f"K and c describe a linear network without biases, but this one has activation "
+                f"{problem.activation.name}, bias_std={problem.bias_std:g} and "
+                f"bias_lr={problem.bias_lr:g}. Solve with activation='identity' and bias_std=0, "
+                "or call `two_time_kernels`."
+            )
+        kappa, gamma = self._two_time(torch.eye(problem.inputs.shape[1]).to(self.times), indices)
+        return kappa, gamma[..., 0, 0].clone()
+
+    @full_precision()
+    def _two_time(self, rows: Tensor, indices: Sequence[int] | None) -> tuple[TwoTime, TwoTime]:
+        chosen = list(map(self._position, range(len(self.times)) if indices is None else indices))
+        if not chosen:
+            raise ValueError("`indices` is empty. Pass at least one index into `times`.")
+        flow, points = self._run.flow, len(chosen) * len(rows)
+        factors = 2 * points * sum(flow.counts) * (1 + flow.problem.out_features)
+        require_memory(
+            (4 * points**2 * len(flow.counts) + factors) * rows.element_size(),
+            self._memory_limit,
+            f"Two-time kernels at {len(chosen)} times on {len(rows)} rows",
+            "Pass fewer `indices`",
+        )
+        fields = {index: self._fields(index, rows) for index in sorted(set(chosen))}
+        forward, backward = zip(*(fields[index] for index in chosen), strict=True)
+        return _products(forward), _products(backward)
+
+    def _fields(self, index: int, rows: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """σ(H) and Q σ'(H) of each hidden layer."""
+        flow, state = self._run.flow, self._run.state(index)
+        before, after, _ = flow.forward(state, rows)
+        pulled = sensitivities(flow.split(state)[0], before, flow.problem.activation)
+        return after, [part.flatten(1) for part in pulled]
+
+    def _position(self, index: int) -> int:
+        try:
+            return range(len(self.times))[index]
+        except (IndexError, TypeError) as error:
+            raise type(error)(
+                f"{index!r} is not an index into the {len(self.times)} `times`. Pass a position "
+                "such as 0 or -1, not a time."
+            ) from None
+
+    def __repr__(self) -> str:
+        return (
+            f"NHLSolution({len(self.times)} times up to {self.times[-1]:g}, "
+            f"particles={self.particles}, final loss={self.loss[-1]:.3g})"
+        )
+
+
+def _products(fields: Sequence[Sequence[Tensor]]) -> TwoTime:
+    """The mean over particles of each pair's product, from fields listed by time, then layer."""
+    layers = [torch.stack(layer) for layer in zip(*fields, strict=True)]
+    return torch.stack([torch.einsum("tpi,sqi->tspq", u, u) / u.shape[2] for u in layers], dim=2)
