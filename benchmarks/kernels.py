@@ -15,7 +15,7 @@ from torch import Tensor
 from nhl_lightning.limits import nngp_kernels
 
 ACTIVATIONS = ("relu", "erf", "gelu", "tanh")
-FEATURES, HIDDEN_LAYERS, WEIGHT_STD, BIAS_STD = 20, 3, 1.4, 0.3
+HIDDEN_LAYERS, WEIGHT_STD, BIAS_STD = 3, 1.4, 0.3
 
 
 def kernels(inputs: Tensor, activation: str) -> Tensor:
@@ -45,7 +45,7 @@ def tanh_error(inputs: Tensor) -> float:
     closest = np.abs(np.corrcoef(inputs.cpu().numpy()) - np.eye(len(inputs))).argmax()
     chosen = [*range(10), *divmod(closest, len(inputs))]
     rows = inputs.cpu().numpy()[chosen]
-    kernel, errors = rows @ rows.T / FEATURES, []
+    kernel, errors = rows @ rows.T / rows.shape[1], []
     for layer in result:
         kernel = _trapezoid(WEIGHT_STD**2 * kernel + BIAS_STD**2)
         errors.append(np.abs(kernel - layer[np.ix_(chosen, chosen)]).max())
@@ -67,13 +67,16 @@ def _trapezoid(covariance: np.ndarray) -> np.ndarray:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1000)
+    parser.add_argument("--features", type=int, default=20)
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args(arguments)
     generator = torch.Generator().manual_seed(0)
-    inputs = torch.randn(options.rows, FEATURES, dtype=torch.float64, generator=generator)
+    inputs = torch.randn(options.rows, options.features, dtype=torch.float64, generator=generator)
     inputs = inputs.to(options.device)
-    print(f"nngp_kernels: {options.rows} rows, {HIDDEN_LAYERS} hidden layers, float64")
+    print(
+        f"nngp_kernels: {options.rows} x {options.features}, {HIDDEN_LAYERS} hidden layers, float64"
+    )
     seconds = median_seconds(inputs, options.repeats)
     for name, value in seconds.items():
         print(f"  {name:<6}{1e3 * value:8.1f} ms{value / seconds['relu']:7.2f} x relu")

@@ -6,5 +6,14 @@ from nhl_lightning.limits.initial import (
     is_positive_definite,
     nngp_kernels,
 )
+from nhl_lightning.limits.solution import NHLSolution
+from nhl_lightning.limits.solver import solve_nhl
 
-__all__ = ["dual_activation", "equilibrium_kernel", "is_positive_definite", "nngp_kernels"]
+__all__ = [
+    "NHLSolution",
+    "dual_activation",
+    "equilibrium_kernel",
+    "is_positive_definite",
+    "nngp_kernels",
+    "solve_nhl",
+]

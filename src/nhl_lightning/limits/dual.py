@@ -29,7 +29,7 @@ class Dual:
     def __init__(self, activation: Activation, scales: Float[Tensor, " rows"]) -> None:
         self._activation, self._scales = activation, scales
         self._formula = closed_form(activation)
-        self._expansions: dict[int, Expansion] = {}
+        self._tables: dict[int, Tensor] = {}
 
     def diagonal(self) -> Float[Tensor, " rows"]:
         """E φ(u)² for each row."""
@@ -43,10 +43,20 @@ class Dual:
             return self._series(correlations)
         return _by_strips(correlations, lambda i, j, rho: formula(scales[i, None], scales[j], rho))
 
-    def _expansion(self, degree: int) -> Expansion:
-        if degree not in self._expansions:
-            self._expansions[degree] = expand(self._activation, self._scales, degree)
-        return self._expansions[degree]
+    def _expansion(self, degree: int, pairs: Pairs | None = None) -> Expansion:
+        """The expansion of every row, or at least of the rows of `pairs`; the others stay 0."""
+        scales = self._scales
+        if degree not in self._tables:
+            self._tables[degree] = scales.new_zeros(len(scales), degree + 2)
+        table, rows = self._tables[degree], torch.arange(len(scales), device=scales.device)
+        rows = (
+            rows
+            if pairs is None
+            else rows[torch.bincount(pairs.flatten(), minlength=len(rows)) > 0]
+        )
+        if len(missing := rows[~table.any(1)[rows]]):
+            table[missing] = expand(self._activation, scales[missing], degree)
+        return Expansion(table)
 
     def _series(self, correlations: Kernel) -> Kernel:
         """A short series for all pairs, then longer ones for those whose error may be too large."""
@@ -57,7 +67,7 @@ class Dual:
             pairs = pairs[:, _error_bound(expansion, correlations, pairs) > TOLERANCE]
             if not pairs.numel():
                 return kernel
-            expansion = self._expansion(degree)
+            expansion = self._expansion(degree, pairs)
             _put(kernel, pairs, _sum_at(expansion, correlations, pairs))
         bounds = _error_bound(expansion, correlations, pairs)
         few = (bounds > TOLERANCE).sum() <= _FEW_PAIRS
@@ -124,29 +134,29 @@ def _by_strips(matrix: Kernel, function: Callable[[slice, slice, Tensor], Tensor
 
 
 def _sum_everywhere(expansion: Expansion, correlations: Kernel) -> Kernel:
-    """Σ cₖ cₖ' ρᵏ by Horner's rule, without the degrees that vanish by symmetry."""
-    terms = expansion.coefficients.T.contiguous()
-    matters = (terms.square() > ROUNDING**2 * expansion.moments).any(1)
-    first = int(not matters[::2].any())
-    stride = 1 if matters[::2].any() and matters[1::2].any() else 2
+    """Σ cₖ cₖ' ρᵏ by Horner's rule."""
+    degrees = expansion.degrees
+    terms = expansion.coefficients.T[list(reversed(degrees))].contiguous()
 
     def horner(i: slice, j: slice, rho: Tensor) -> Tensor:
-        total, power = torch.zeros_like(rho), rho**stride
-        for left, right in zip(kept[:, i, None], kept[:, j], strict=True):
+        total, power = torch.zeros_like(rho), rho**degrees.step
+        for left, right in zip(terms[:, i, None], terms[:, j], strict=True):
             total.mul_(power).addcmul_(left, right)
-        return total.mul_(rho) if first else total
+        return total.mul_(rho) if degrees.start else total
 
-    kept = terms[first::stride].flip(0)
     return _by_strips(correlations, horner)
 
 
 def _sum_at(expansion: Expansion, correlations: Kernel, pairs: Pairs) -> Float[Tensor, " pairs"]:
     """Σ cₖ cₖ' ρᵏ for some pairs."""
-    terms, sums = expansion.coefficients, []
-    for i, j in pairs.split(max(1, 2**17 // expansion.degree), dim=1):
-        factors = correlations[i, j, None].repeat(1, terms.shape[1])
-        factors[:, 0] = 1
-        sums.append(factors.cumprod_(1).mul_(terms[i]).mul_(terms[j]).sum(1))
+    degrees, sums = expansion.degrees, []
+    terms = expansion.coefficients[:, list(degrees)]
+    for i, j in pairs.split(max(1, 2**16 // len(degrees)), dim=1):
+        rho = correlations[i, j, None]
+        factors = rho.pow(degrees.step).repeat(1, len(degrees))
+        factors[:, :1] = rho**degrees.start
+        products = terms.index_select(0, i).mul_(terms.index_select(0, j))
+        sums.append(products.mul_(factors.cumprod_(1)).sum(1))
     return torch.cat(sums)
 
 
