@@ -22,7 +22,7 @@ class PowerLaw:
     def __str__(self) -> str:
         if math.isnan(self.exponent):
             return "no fit"
-        return f"{self.exponent:+.2f} ± {self.standard_error:.2f}"
+        return f"{self.exponent:+.3f} ± {self.standard_error:.3f}"
 
 
 def fit_power_law(sizes: Tensor | Sequence[int], values: Tensor) -> PowerLaw:

@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
+from nhl_lightning.experiments.power_law import PowerLaw
 from nhl_lightning.experiments.reproduce import Claim, Result, new_figure
 from nhl_lightning.experiments.sweep import width_sweep
 from nhl_lightning.experiments.verdicts import LAZY, LEARNING, WidthSweep
@@ -86,10 +87,10 @@ def _digits() -> TensorDataset:
 
 def _claim(name: str, sweep: WidthSweep) -> Claim:
     expected = REGIMES[name].expected
-    layers = zip(sweep.exponents, sweep.standard_errors, strict=True)
+    fits = map(PowerLaw, sweep.exponents, sweep.standard_errors)
     return Claim(
         f"Under {name}, every hidden layer is {expected}.",
-        "drift exponents " + ", ".join(f"{value:+.2f} ± {error:.2f}" for value, error in layers),
+        "drift exponents " + ", ".join(map(str, fits)),
         ("each below -1/4" if expected == LAZY else "each within 1/4 of 0") + ", and no divergence",
         set(sweep.verdicts) == {expected} and not sweep.diverged,
     )
@@ -101,7 +102,7 @@ def _draw(sweeps: dict[str, WidthSweep], steps: int) -> "Figure":
     panels = figure.subplots(1, len(sweeps))
     for axes, (name, sweep) in zip(panels, sweeps.items(), strict=True):
         sweep.plot(axes)
-        axes.set_title(name)
+        axes.set_title(name, fontsize="medium")
     lows, highs = zip(*(axes.get_ylim() for axes in panels), strict=True)
     for axes in panels:
         axes.set_ylim(min(lows), max(highs))
