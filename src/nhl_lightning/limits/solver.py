@@ -63,7 +63,7 @@ def solve_nhl(
     >>> solution.outputs.shape, solution.kernels.shape
     (torch.Size([3, 8, 1]), torch.Size([3, 2, 8, 8]))
     >>> [round(value, 2) for value in solution.loss.tolist()]
-    [0.17, 0.04, 0.0]
+    [0.17, 0.07, 0.01]
     """
     with torch.no_grad(), full_precision():
         problem = read_problem(

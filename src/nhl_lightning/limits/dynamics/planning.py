@@ -51,7 +51,7 @@ def plan_steps(pilot: Flow, clock: Clock, particles: int, progress: Progress) ->
         if can_cap(problem) and not problem.linear:
             return _March(pilot, clock, particles).plan(report)
         settled = 4000.0 if can_cap(problem) else math.inf
-        rough = AdaptiveSteps(1e-3, settled)
+        rough = AdaptiveSteps(1e-3, settled / 20)
         last = rough.advance(pilot, pilot.start, 0.0, end, report) if end else pilot.start
     stepper = AdaptiveSteps(1e-9 if problem.linear else 0.5 / particles, settled)
     return Plan(stepper, pilot, observe(pilot, last, end))
