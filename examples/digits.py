@@ -41,15 +41,16 @@ class Classifier(L.LightningModule):
 
     def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
         x, y = batch
-        loss = F.cross_entropy(self.net(x), y)
+        loss = (self.net(x) - F.one_hot(y, 10)).square().sum(1).mean() / 2
         self.log("train_loss", loss, prog_bar=True)
         return loss
 
     def configure_optimizers(self) -> torch.optim.SGD:
-        return torch.optim.SGD(mean_field_param_groups(self.net, torch.ones(2, 64), lr=0.1))
+        return torch.optim.SGD(mean_field_param_groups(self.net, torch.ones(2, 64), lr=0.5))
 
 
-def main() -> None:
+def train() -> tuple[Classifier, tuple[Tensor, Tensor]]:
+    """Returns the trained model and the held-out rows."""
     L.seed_everything(0)
     pixels, labels = load_digits(return_X_y=True)
     order = torch.randperm(len(labels))
@@ -57,10 +58,10 @@ def main() -> None:
     x = x - x[HELD_OUT:].mean(0)
     loader = DataLoader(TensorDataset(x[HELD_OUT:], y[HELD_OUT:]), batch_size=64, shuffle=True)
 
-    model = Classifier()
-    monitor = NHLMonitor(probe=(x[:HELD_OUT], y[:HELD_OUT]))
+    model, held_out = Classifier(), (x[:HELD_OUT], y[:HELD_OUT])
+    monitor = NHLMonitor(probe=held_out)
     trainer = L.Trainer(
-        max_epochs=12,
+        max_epochs=30,
         devices=1,
         callbacks=[monitor],
         logger=TensorBoardLogger("logs", name="digits", default_hp_metric=False),
@@ -71,13 +72,19 @@ def main() -> None:
 
     accuracy = (model.net(x[:HELD_OUT]).argmax(1) == y[:HELD_OUT]).float().mean()
     print(f"\n{monitor.summary}\n\nHeld-out accuracy: {accuracy:.1%}\n")
-    serve = [sys.executable, "-m", "tensorboard.main", "--logdir", "logs", "--host", "localhost"]
+    return model, held_out
+
+
+def serve() -> None:
+    """Start TensorBoard if a person is watching, and otherwise say how to."""
+    command = [sys.executable, "-m", "tensorboard.main", "--logdir", "logs", "--host", "localhost"]
     if sys.stdout.isatty():
         with suppress(KeyboardInterrupt):
-            subprocess.run(serve, check=False)
+            subprocess.run(command, check=False)
     else:
-        print(f"To see the panels: {shlex.join(serve)}")
+        print(f"To see the panels: {shlex.join(command)}")
 
 
 if __name__ == "__main__":
-    main()
+    train()
+    serve()

@@ -1,11 +1,16 @@
 """See in TensorBoard whether each layer of an MLP learns features."""
 
 from nhl_lightning.callbacks import NHLMonitor
+from nhl_lightning.experiments import WidthSweep, width_sweep
 from nhl_lightning.ladder import Ladder, LadderError
-from nhl_lightning.models.mlp import MeanFieldMLP
-from nhl_lightning.models.module import MeanFieldModule
-from nhl_lightning.models.penalty import complexity_penalty
-from nhl_lightning.models.rates import mean_field_param_groups
+from nhl_lightning.limits import NHLSolution, solve_nhl
+from nhl_lightning.models import (
+    MeanFieldMLP,
+    MeanFieldModule,
+    complexity_penalty,
+    mean_field_param_groups,
+)
+from nhl_lightning.panels import log_solution
 from nhl_lightning.quantities import measure
 from nhl_lightning.reader import read_ladder
 
@@ -15,8 +20,13 @@ __all__ = [
     "MeanFieldMLP",
     "MeanFieldModule",
     "NHLMonitor",
+    "NHLSolution",
+    "WidthSweep",
     "complexity_penalty",
+    "log_solution",
     "mean_field_param_groups",
     "measure",
     "read_ladder",
+    "solve_nhl",
+    "width_sweep",
 ]

@@ -88,6 +88,9 @@ def fits():
             net = FailsOnOneRank()
             net.rank, net.calls = rank, iter(range(1000))
             yield f"{name} fails on {rank}", one_fit(kind(net), strategy(), NHLMonitor(PROBE))
+    net = FailsOnOneRank()
+    net.rank, net.calls = 1, iter(range(2, 1000))
+    yield "named fails on 1", one_fit(Model(net), "ddp", NHLMonitor(module="net"))
     parallel = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
     yield "tensor parallel", one_fit(Sharded(), parallel, NHLMonitor())
 

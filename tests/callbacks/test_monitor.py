@@ -288,6 +288,7 @@ def test_tokens_are_capped_at_the_probe_size():
     batches = DataLoader(TensorDataset(x.view(40, 6, 5), y.view(40, 6)), batch_size=8)
     monitor = NHLMonitor(probe_size=20)
     assert_start_and_end(Tokens(), lambda m: fit(m, monitor, batches=batches), (x[:20], y[:20]))
+    assert len(monitor.state_dict()["inputs"]) == 4
 
 
 def test_chosen_layers():

@@ -81,6 +81,11 @@ def test_no_rank_hangs_when_one_fails(results, strategy, failing):
     assert not second["warnings"]
 
 
+def test_a_named_module_that_fails_on_another_rank_is_still_watched(results):
+    run = results[0]["named fails on 1"]
+    assert (run["points"]["nhl_drift/layer_1"][-1][0], run["warnings"]) == (12, [])
+
+
 def test_tensor_parallelism_is_refused(results):
     run = results[0]["tensor parallel"]
     assert ["Tensor parallelism" in text for text in run["warnings"]] == [True]

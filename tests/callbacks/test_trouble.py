@@ -3,6 +3,7 @@
 import gc
 import math
 import re
+import weakref
 
 import lightning as L
 import pytest
@@ -130,6 +131,18 @@ def test_names_stay_plain_text():
     page = plugin_util.markdown_to_safe_html(monitor.summary)
     assert "<code>a`&lt;i&gt;*b*&lt;/i&gt;|$\\x$ # c</code>" in page
     assert "<code>net.&lt;img src=x&gt;[d](e)`</code>" in page
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_a_measurement_frees_its_tensors_without_the_garbage_collector(residual):
+    net, seen = MLP(), []
+    net.fc2.register_forward_hook(lambda _, __, output: seen.append(weakref.ref(output)))
+    gc.disable()
+    try:
+        measure(lambda x: net(x) + x[:, :3] if residual else net(x), *data(), quantities="all")
+        assert [reference() for reference in seen] == [None] * (1 + residual)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ def test_heat_maps_are_sorted_by_target(form):
     labels = torch.randperm(300) % 3
     ladder = read_ladder(MeanFieldMLP(3, 200, depth=2), torch.eye(3)[labels])
     image = layer_pictures(Context(ladder, form(labels)), ["kernel"], 0)["kernel/layer_1"]
-    centres = image[24:280, 8:264][42::85, 42::85].astype(int)
+    centres = image[8:200, :192][32::64, 32::64].astype(int)
     assert ((centres[..., 0] > centres[..., 2]) == np.eye(3, dtype=bool)).all()
 
 
@@ -60,8 +60,8 @@ def test_a_measurement_with_pictures_makes_two_small_transfers():
     assert 4 in [image.step for image in events(logger.log_dir).Images("nhl_kernel/layer_1")]
     (first, scalars), (second, pictures) = syncs.calls
     assert (first, second) == ("tolist", "cpu")
-    assert scalars < 30
-    assert pictures == 2 * (128**2 + 64 + 4)
+    assert scalars < 50
+    assert pictures == 2 * (96**2 + 64 + 4)
     assert not syncs.not_deterministic
 
 

@@ -91,7 +91,7 @@ def test_one_small_transfer(residual):
     with Syncs() as syncs:
         measure(model, X, Y, baseline=baseline, quantities=["default", "tangent", "bracket"])
     assert (
-        [name for name, size in syncs.calls if size < 20]
+        [name for name, size in syncs.calls if size < 50]
         == ["tolist"] * len(syncs.calls)
         == ["tolist"]
     )

@@ -1,5 +1,6 @@
 """Find the module to watch and fill the probe, from what the training step does."""
 
+import math
 from itertools import accumulate
 from operator import mul
 from typing import Any
@@ -14,12 +15,13 @@ from nhl_lightning.callbacks.settings import Settings
 from nhl_lightning.callbacks.state import State
 from nhl_lightning.callbacks.taps import Call, Taps, untapped
 from nhl_lightning.callbacks.weights import copy_weights, within
+from nhl_lightning.functional.precision import moved
 from nhl_lightning.ladder import LadderError
 from nhl_lightning.panels.markdown import literal
 from nhl_lightning.quantities.measure import check_layers
 from nhl_lightning.reader.checks import settle
-from nhl_lightning.reader.guard import modules_of
-from nhl_lightning.reader.read import has_lazy_layers, read
+from nhl_lightning.reader.guard import has_lazy_layers, modules_of
+from nhl_lightning.reader.read import read
 
 _TRIAL_ROWS = 16
 
@@ -34,12 +36,13 @@ class Capture:
         self._batch, self._resumed = batch, resumed
         self._targets = None if settings.probe else targets_in(batch, settings.target)
         self._taps: Taps | None = None
-        self._served = False
+        self._served, self._leads = False, True
         #: Why each candidate was passed over, outermost first.
         self.errors: list[Exception] = []
 
     def listen(self, root: nn.Module, strategy: Any) -> None:
         state, named = self._state, self._settings.module
+        self._leads = strategy.is_global_zero
         if state.start_weights is None:
             state.start_weights = copy_weights(self._plain, paths.owner_of(self._plain, named))
         wanted = state.path or named
@@ -60,8 +63,7 @@ class Capture:
     def finish(self) -> None:
         """After the step: where nothing was heard, try the model's own `forward` on the batch."""
         state, named = self._state, self._settings.module
-        if state.path is None and named and self.errors and not self.is_transient:
-            raise _unreadable(named, self.errors[0])
+        self._raise_if_named()
         if state.path is None and named in (None, "forward") and paths.has_forward(self._plain):
             self._try_unheard("forward")
         elif not (state.full or self._served) and "unheard" in state.notices:
@@ -83,8 +85,16 @@ class Capture:
             rows = self._explicit_rows(call) if settings.probe else call.rows
             if self._adopt(path, rows):
                 self._serve(call)
-            elif settings.module and not is_out_of_memory(self.errors[-1]):
-                raise _unreadable(path, self.errors[-1])
+            self._raise_if_named()
+
+    def _raise_if_named(self) -> None:
+        named = self._settings.module
+        if not named or self._state.path or not self.errors or self.is_transient:
+            return
+        # Other ranks only join in refusing the model; their own trouble must not end the fit.
+        if self._leads or isinstance(self.errors[-1], LadderError):
+            error = self.errors[-1]
+            raise LadderError(f"`module={named!r}` cannot be watched: {error}") from error
 
     def _adopt(self, path: str, rows: Tensor) -> bool:
         """Watch `path` from now on if it reads as an MLP with trainable weights."""
@@ -105,11 +115,13 @@ class Capture:
             state.start_weights or {}, owner
         )
         state.path = path
+        tokens = min(rung.tokens for rung in reading.ladder.rungs)
+        state.wanted = math.ceil(settings.probe_size / tokens)
         if settings.probe:
             device = reading.ladder.probe.device
             targets = settings.probe.targets
-            state.inputs, state.full = rows.to(device), True
-            state.targets = None if targets is None else targets.to(device)
+            state.inputs, state.full = moved(rows, device), True
+            state.targets = None if targets is None else moved(targets, device)
         return True
 
     def _try_unheard(self, path: str) -> None:
@@ -139,6 +151,8 @@ class Capture:
 
     def _serve(self, call: Call) -> None:
         state, self._served = self._state, True
+        if not self._leads:
+            return
         if self._settings.probe is None:
             self._append(call)
         elif source_in(self._batch, call.passed) is None:
@@ -146,7 +160,7 @@ class Capture:
             notify(state, "pairing", f"{text}, but the probe goes in as it is. Prepare it alike.")
 
     def _append(self, call: Call) -> None:
-        state, size = self._state, self._settings.probe_size
+        state, size = self._state, self._state.wanted
         rows, targets = call.rows, _one_for_each(self._targets, len(call.passed))
         if targets is not None:
             targets = targets[: len(rows)].detach().to(rows.device, copy=True)
@@ -185,9 +199,3 @@ def _is_call_of(wanted: str, path: str, attribute: str) -> bool:
 def _may_be_deep(module: nn.Module) -> bool:
     """torch's own layers, such as `nn.Linear`, hold no MLP unless they have children."""
     return bool(module._modules) or not type(module).__module__.startswith("torch.nn.modules")
-
-
-def _unreadable(path: str, error: Exception) -> LadderError:
-    failure = LadderError(f"`module={path!r}` cannot be watched: {error}")
-    failure.__cause__ = error
-    return failure

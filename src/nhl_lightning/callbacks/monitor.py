@@ -15,11 +15,12 @@ from nhl_lightning.callbacks.notices import is_out_of_memory, notify, notify_fai
 from nhl_lightning.callbacks.probes import load_probe
 from nhl_lightning.callbacks.report import Measurement, Reporter
 from nhl_lightning.callbacks.settings import Settings
-from nhl_lightning.callbacks.sharding import gathered, is_sharded
+from nhl_lightning.callbacks.sharding import gathered
 from nhl_lightning.callbacks.state import State
 from nhl_lightning.ladder import LadderError
 from nhl_lightning.panels.markdown import literal
 from nhl_lightning.quantities.table import select
+from nhl_lightning.reader.guard import is_sharded
 
 
 class _Phase(Enum):
@@ -120,7 +121,7 @@ class NHLMonitor(Callback):
         self._state = state = self._starting_state(trainer, pl_module)
         self._resumed = self._loaded is not None
         self._loaded, self._unclosed, self._model_id = None, None, id(pl_module)
-        self._sharded = is_sharded(trainer.strategy.model)
+        self._sharded = any(map(is_sharded, trainer.strategy.model.modules()))
         self._step: int | None = None
         self._published = False
         phase = _Phase.READY if state.full else _Phase.FILLING if state.path else _Phase.SEARCHING
@@ -278,7 +279,7 @@ class NHLMonitor(Callback):
         numbers, failure = {}, None
         if trainer.is_global_zero:
             try:
-                with torch.no_grad():
+                with torch.inference_mode(False), torch.no_grad():
                     numbers = job(reporter).numbers
             except Exception as error:
                 failure = error

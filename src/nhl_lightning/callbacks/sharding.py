@@ -8,12 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from nhl_lightning.callbacks.weights import is_within
+from nhl_lightning.reader.guard import is_sharded
 
 _FSDP_INNER = "_fsdp_wrapped_module"
-
-
-def is_sharded(wrapped: nn.Module) -> bool:
-    return any(_is_fsdp2(m) or _FSDP_INNER in m._modules for m in wrapped.modules())
 
 
 def gathered(wrapped: nn.Module, owner: str) -> nn.Module:
@@ -35,10 +32,6 @@ def _whole_parameters(wrapped: nn.Module) -> AbstractContextManager[Any]:
     return context
 
 
-def _is_fsdp2(module: nn.Module) -> bool:
-    return any(kind.__name__ == "FSDPModule" for kind in type(module).__bases__)
-
-
 def _stand_in(module: Any, prefix: str, owner: str, copies: dict[Tensor, nn.Parameter]) -> Any:
     for wrapper in (_FSDP_INNER, "_orig_mod"):
         if wrapper in module._modules:
@@ -50,7 +43,7 @@ def _stand_in(module: Any, prefix: str, owner: str, copies: dict[Tensor, nn.Para
             copies[parameter] = nn.Parameter(values.clone(), parameter.requires_grad)
         return copies.get(parameter, parameter)
 
-    plain: Any = object.__new__(type(module).__bases__[-1] if _is_fsdp2(module) else type(module))
+    plain: Any = object.__new__(type(module).__bases__[-1] if is_sharded(module) else type(module))
     state = vars(plain)
     for name, value in vars(module).items():
         is_own_method = inspect.ismethod(value) and value.__self__ is module

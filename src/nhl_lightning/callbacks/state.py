@@ -23,6 +23,8 @@ class State:
     path: str | None = None
     inputs: Tensor | None = None
     targets: Tensor | None = None
+    #: How many inputs the probe should get: fewer than `probe_size` where rows are tokens.
+    wanted: int = 0
     #: Whether the probe has all the rows that it will get.
     full: bool = False
     start_step: int = 0

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from nhl_lightning.functional.centred import Centred, Classes, Scalar
+from nhl_lightning.functional.centred import Centred, CentredKernel, Classes, Scalar
 from nhl_lightning.functional.inputs import Array, as_rows, as_tensor, require_same_rows
-from nhl_lightning.functional.precision import full_precision, widened
+from nhl_lightning.functional.precision import full_precision, moved, widened
 
 
 @full_precision()
@@ -22,7 +22,7 @@ def cka(features_a: Array, features_b: Array, *, debiased: bool = False) -> Scal
     """
     a, b = as_rows(features_a, "features_a"), as_rows(features_b, "features_b")
     require_same_rows(features_a=a, features_b=b)
-    return _compare(Centred(a), Centred(b.to(a.device)), debiased)
+    return _compare(Centred(a), Centred(moved(b, a.device)), debiased)
 
 
 @full_precision()
@@ -56,46 +56,31 @@ def as_targets(targets: Array) -> Tensor:
     return rows.where((rows == 0) | (rows == 1), torch.nan)
 
 
-def target_kernel(targets: Tensor, like: Tensor) -> Centred | Classes:
+def target_kernel(targets: Tensor, like: Tensor) -> CentredKernel:
     """The centred kernel of `as_targets` values, on the device of the features `like`."""
     if not targets.is_floating_point():
         return Classes(targets.to(like.device), like.dtype)
-    if like.device.type == "mps":
-        targets = targets.float()
-    return Centred(widened(targets).to(like.device))
+    return Centred(moved(widened(targets), like.device))
 
 
-def alignment(a: Centred | Classes, b: Centred, inner: Scalar) -> Scalar:
+def alignment(a: CentredKernel, b: Centred, inner: Scalar) -> Scalar:
     """CKA, given ⟨K, K'⟩."""
-    value = inner / (a.energy.sqrt() * b.energy.sqrt())
-    return value.where(a.varies & b.varies, torch.nan).to(b.features.dtype)
+    return (inner / (a.norm * b.norm)).to(b.features.dtype)
 
 
-def debiased_alignment(a: Centred | Classes, b: Centred, inner: Scalar) -> Scalar:
+def debiased_alignment(a: CentredKernel, b: Centred, inner: Scalar) -> Scalar:
     """Debiased CKA, given ⟨K, K'⟩; NaN on fewer than four rows."""
     if b.rows < 4:
-        return torch.full_like(b.energy, torch.nan)
-    own_a, own_b = _hsic(a.energy, a.diagonal, a.diagonal), _hsic(b.energy, b.diagonal, b.diagonal)
-    value = _hsic(inner, a.diagonal, b.diagonal) / (own_a.sqrt() * own_b.sqrt())
-    # A kernel that is all diagonal, as when no class repeats, leaves only rounding error.
-    floor = 100 * torch.finfo(b.features.dtype).eps
-    defined = a.varies & b.varies & (own_a > floor * a.energy) & (own_b > floor * b.energy)
-    return value.where(defined, torch.nan).to(b.features.dtype)
+        return torch.full_like(b.trace, torch.nan)
+    return (a.debiased(b, inner) / (a.debiased_norm * b.debiased_norm)).to(b.features.dtype)
 
 
-def chance_alignment(a: Centred | Classes, b: Centred) -> Scalar:
+def chance_alignment(a: CentredKernel, b: Centred) -> Scalar:
     """The mean CKA over all ways to pair the rows, for which E⟨K, K'⟩ = tr K tr K' / (n - 1)."""
-    return alignment(a, b, a.diagonal.sum() * b.diagonal.sum() / max(b.rows - 1, 1))
+    return alignment(a, b, a.trace * b.trace / max(b.rows - 1, 1))
 
 
-def _hsic(inner: Scalar, diagonal_a: Tensor, diagonal_b: Tensor) -> Scalar:
-    """n(n - 3) times the unbiased HSIC estimator, for kernels whose rows sum to zero."""
-    n = len(diagonal_a)
-    traces = diagonal_a.sum() * diagonal_b.sum()
-    return inner - n / (n - 2) * (diagonal_a * diagonal_b).sum() + traces / ((n - 1) * (n - 2))
-
-
-def _compare(a: Centred | Classes, b: Centred, debiased: bool) -> Scalar:
+def _compare(a: CentredKernel, b: Centred, debiased: bool) -> Scalar:
     if debiased and b.rows < 4:
         raise ValueError(f"Debiased CKA needs at least 4 rows, but got {b.rows}. Pass more rows.")
     return (debiased_alignment if debiased else alignment)(a, b, a.inner(b))

@@ -34,7 +34,8 @@ def as_rows(values: Array, name: str) -> Float[Tensor, "rows columns"]:
         )
     if tensor.is_complex():
         raise TypeError(f"`{name}` has dtype {tensor.dtype}. Pass real numbers.")
-    return (tensor if tensor.is_floating_point() else tensor.float()).reshape(len(tensor), -1)
+    floats = tensor if tensor.is_floating_point() else tensor.float()
+    return floats if floats.ndim == 2 else floats.reshape(len(floats), -1)
 
 
 def require_same_rows(**named: Tensor) -> None:

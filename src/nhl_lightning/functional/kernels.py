@@ -23,7 +23,9 @@ def layer_kernel(features: Array) -> Float[Tensor, "rows rows"]:
 
 def kernel_scale(features: Array) -> Scalar:
     """The mean of the layer kernel's diagonal."""
-    return widened(as_rows(features, "features")).square().mean()
+    rows = widened(as_rows(features, "features"))
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=1)
+    return norms.square().sum() / rows.numel()
 
 
 @full_precision()
@@ -38,7 +40,7 @@ def participation_ratio(features: Array) -> Scalar:
 
 def directions(kernel: Centred) -> Scalar:
     """The participation ratio of a centred kernel."""
-    return (kernel.diagonal.sum().square() / kernel.energy).where(kernel.varies, torch.nan)
+    return (kernel.trace / kernel.norm).square()
 
 
 @full_precision()

@@ -61,6 +61,8 @@ def check_p(p: float) -> None:
 
 def _power_mean(radii: Tensor, bias: Tensor | None, p: float) -> Tensor:
     terms = radii if bias is None else torch.cat([radii, bias.abs()])
+    if p == 2:
+        return torch.div(torch.linalg.vector_norm(terms), len(radii) ** 0.5)
     largest = terms.amax()
     if math.isinf(p):
         return largest

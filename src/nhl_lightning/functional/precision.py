@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ _EXACT = ("ieee", "none")
 
 def widened(tensor: Tensor) -> Tensor:
     """Cast to at least float32."""
-    return tensor if tensor.dtype == torch.float64 else tensor.float()
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
 def widest_dtype(device: torch.device) -> torch.dtype:
@@ -21,6 +22,12 @@ def widest_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a tensor, keeping its type if the device has it."""
+    return tensor.to(device, widest_dtype(device) if tensor.dtype == torch.float64 else None)
+
+
+@cache
 def rounding_floor(dtype: torch.dtype) -> float:
     """The relative variation below which values of this type hold mostly rounding error."""
     accumulated = 8 * torch.finfo(torch.promote_types(dtype, torch.float32)).eps

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from nhl_lightning.functional.centred import Centred, Classes, Scalar, upper_strips
+from nhl_lightning.functional.centred import CentredKernel, Scalar, strips
 from nhl_lightning.functional.precision import rounding_floor, widest_dtype
 
 Kernel = Float[Tensor, "rows rows"]
@@ -21,12 +21,10 @@ def precise_gram(features: Float[Tensor, "rows neurons"]) -> Kernel:
     mean = features.mean(0)
     deviations = features - mean
     gram = features.new_empty(len(features), len(features), dtype=widest_dtype(features.device))
-    top = 0
-    for strip in upper_strips(deviations):
-        bottom = top + len(strip)
-        gram[top:bottom, top:] = strip
-        gram[bottom:, top:bottom] = strip[:, len(strip) :].T
-        top = bottom
+    for strip in strips(len(features)):
+        block = deviations[strip.start :] @ deviations[strip].T
+        gram[strip, strip.start :] = block.T
+        gram[strip.start :, strip] = block
     edge = (deviations @ mean).to(gram.dtype) + mean.to(gram.dtype).square().sum() / 2
     return gram.add_(edge).add_(edge[:, None])
 
@@ -40,9 +38,9 @@ def centre_kernel(kernel: Kernel, rounding: torch.dtype) -> Kernel:
     return (centred / centred.square().sum().sqrt()).where(varies, torch.nan)
 
 
-def kernel_alignment(centred: Kernel, targets: Centred | Classes) -> Scalar:
+def kernel_alignment(centred: Kernel, targets: CentredKernel) -> Scalar:
     """CKA of a `centre_kernel` result with the targets' kernel."""
-    return (targets.quadratic(centred) / targets.energy.sqrt()).where(targets.varies, torch.nan)
+    return targets.quadratic(centred) / targets.norm
 
 
 def spectral_radii(

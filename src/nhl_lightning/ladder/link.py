@@ -32,26 +32,29 @@ class Link:
     @property
     def weight(self) -> Float[Tensor, "fan_out fan_in"]:
         """The effective weight A, as a new tensor."""
-        return _times(_times(widened(self.matrix), self.column_scale).T, self.row_scale).T.mul(
-            self.scale
-        )
+        scaled = widened(self.matrix) * self.scale
+        return _times(_times(scaled, self.column_scale).T, self.row_scale).T
 
     @cached_property
     def row_norms(self) -> Float[Tensor, " fan_out"]:
         """The norm of each row of A."""
         norms = torch.linalg.vector_norm(_times(widened(self.matrix), self.column_scale), dim=1)
-        return _times(norms, self.row_scale).abs() * abs(self.scale)
+        return _times(
+            norms if self.row_scale is None else norms * self.row_scale.abs(), abs(self.scale)
+        )
 
     def push(self, inputs: Float[Tensor, "rows fan_in"]) -> Float[Tensor, "rows fan_out"]:
         """A u for each row, without the bias."""
         product = _times(inputs, self.column_scale) @ self.matrix.to(inputs.dtype).T
-        return _times(product, self.row_scale) * self.scale
+        return _times(_times(product, self.row_scale), self.scale)
 
     def pull(self, gradients: Float[Tensor, "rows fan_out"]) -> Float[Tensor, "rows fan_in"]:
         """Aᵀ g for each row."""
         product = _times(gradients, self.row_scale) @ self.matrix.to(gradients.dtype)
-        return _times(product, self.column_scale) * self.scale
+        return _times(_times(product, self.column_scale), self.scale)
 
 
-def _times(values: Tensor, factor: Tensor | None) -> Tensor:
-    return values if factor is None else values * factor
+def _times(values: Tensor, factor: Tensor | float | None) -> Tensor:
+    if factor is None or (isinstance(factor, float) and factor == 1):
+        return values
+    return values * factor

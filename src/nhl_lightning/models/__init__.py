@@ -1,1 +1,18 @@
-"""."""
+"""Reference networks, rate multipliers, and the paper's constructions."""
+
+from nhl_lightning.models.constructions import deepen, narrow
+from nhl_lightning.models.equilibrium import EquilibriumNetwork
+from nhl_lightning.models.mlp import MeanFieldMLP
+from nhl_lightning.models.module import MeanFieldModule
+from nhl_lightning.models.penalty import complexity_penalty
+from nhl_lightning.models.rates import mean_field_param_groups
+
+__all__ = [
+    "EquilibriumNetwork",
+    "MeanFieldMLP",
+    "MeanFieldModule",
+    "complexity_penalty",
+    "deepen",
+    "mean_field_param_groups",
+    "narrow",
+]

@@ -1,1 +1,5 @@
 """Pictures and text, and writing them to loggers."""
+
+from nhl_lightning.panels.theory import log_solution
+
+__all__ = ["log_solution"]

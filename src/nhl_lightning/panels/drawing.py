@@ -13,44 +13,39 @@ from nhl_lightning.panels.writer import Image
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_SIDE = 256
-_LEFT, _TOP, _RIGHT, _BOTTOM = 8, 24, 62, 38
+# TensorBoard's cards show 300 × 210 pixels, and garble the text of a picture that they must shrink.
+_CANVAS = (300, 208)
+_SIDE, _MARGIN = 192, 8
 
 
-def heat_map(kernel: NDArray[np.float64], title: str, is_sorted: bool) -> Image:
+def heat_map(kernel: NDArray[np.float64], layer: int, step: int, is_sorted: bool) -> Image:
     """A centred kernel with a colour bar. The strongest 2% of its entries saturate."""
-    limit = float(np.quantile(np.abs(kernel), 0.98))
+    limit = float(np.quantile(np.abs(kernel), 0.98)) or float(np.abs(kernel).max())
+    canvas = PIL.Image.new("RGB", _CANVAS, "white")
     levels = np.clip(kernel / (limit or 1.0), -1, 1)
-    canvas = PIL.Image.new("RGB", (_LEFT + _SIDE + _RIGHT, _TOP + _SIDE + _BOTTOM), "white")
-    canvas.paste(_coloured(levels, (_SIDE, _SIDE)), (_LEFT, _TOP))
-    bar = _LEFT + _SIDE + 6
-    canvas.paste(_coloured(np.linspace(1, -1, _SIDE)[:, None], (10, _SIDE)), (bar, _TOP))
-    order = "sorted by target" if is_sorted else "in their own order"
-    caption = (
-        "Red: pairs that the layer finds alike" if limit else "Undefined: the layer is constant"
-    )
+    canvas.paste(_coloured(levels, (_SIDE, _SIDE)), (0, _MARGIN))
+    left = _SIDE + _MARGIN
+    canvas.paste(_coloured(np.linspace(1, -1, 64)[:, None], (10, 64)), (left, 62))
+    scale = [f"+{limit:.2g} alike", "0", f"-{limit:.2g} unlike"] if limit else ["undefined"]
+    order = "sorted by target" if is_sorted else "unsorted"
     pen = ImageDraw.Draw(canvas)
-    for position, text in (
-        ((_LEFT, 4), f"{title}: centred kernel"),
-        ((bar + 13, _TOP - 2), f"+{limit:.2g}"),
-        ((bar + 13, _TOP + _SIDE // 2 - 8), "0"),
-        ((bar + 13, _TOP + _SIDE - 14), f"-{limit:.2g}"),
-        ((_LEFT, _TOP + _SIDE + 3), f"Both axes: probe rows, {order}"),
-        ((_LEFT, _TOP + _SIDE + 19), caption),
-    ):
-        pen.text(position, text, fill="black", font=_font())
+    pen.text((left, _MARGIN - 2), f"Layer {layer}\nstep {step}\ncentred kernel", "black", _font())
+    for index, label in enumerate(scale):
+        pen.text((left + 14, 60 + 27 * index), label, "black", _font())
+    pen.text((left, 154), f"Both axes:\nprobe rows,\n{order}", "black", _font())
     return np.asarray(canvas)
 
 
-def spectrum(eigenvalues: NDArray[np.float64], title: str) -> Image:
-    figure = new_figure(4.0, 3.2)
+def spectrum(eigenvalues: NDArray[np.float64], layer: int, step: int) -> Image:
+    figure = new_figure(_CANVAS[0] / 100, _CANVAS[1] / 100)
     axes = figure.subplots()
     positive = eigenvalues[eigenvalues > 0]
-    axes.set(title=title, xlabel="rank", ylabel="eigenvalue of κ / n")
+    axes.set(xlabel="rank", ylabel="eigenvalue of κ / n")
+    axes.set_title(f"Layer {layer}, step {step}", fontsize="medium")
     if len(positive):
         axes.loglog(np.arange(1, len(positive) + 1), positive, marker=".")
-    zeros = f"{len(eigenvalues) - len(positive)} of {len(eigenvalues)} are 0"
-    axes.text(0.96, 0.95, zeros, transform=axes.transAxes, ha="right", va="top")
+    if zeros := len(eigenvalues) - len(positive):
+        axes.text(0.04, 0.06, f"{zeros} of {len(eigenvalues)} are 0", transform=axes.transAxes)
     return rendered(figure)
 
 
@@ -84,4 +79,4 @@ def _palette() -> Image:
 
 @cache
 def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    return ImageFont.load_default(13)
+    return ImageFont.load_default(12)

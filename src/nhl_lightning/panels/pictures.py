@@ -13,7 +13,7 @@ from nhl_lightning.panels import drawing
 from nhl_lightning.panels.writer import Histogram, Panel
 from nhl_lightning.quantities.context import Context
 
-_HEAT_MAP_ROWS = 128
+_HEAT_MAP_ROWS = 96
 _BINS = 64
 
 
@@ -22,6 +22,7 @@ _BINS = 64
 def layer_pictures(context: Context, names: Sequence[str], step: int) -> dict[str, Panel]:
     """By "quantity/part". A layer whose values are not finite has none."""
     small: dict[tuple[str, int], Tensor] = {}
+    is_sorted = {layer for layer, rung in context.rungs() if context.target_kernel(rung)}
     for layer, rung in context.rungs():
         if "kernel" in names:
             small["kernel", layer] = _sorted_kernel(rung, context.row_targets(rung))
@@ -31,14 +32,15 @@ def layer_pictures(context: Context, names: Sequence[str], step: int) -> dict[st
             small["spectrum", layer] = context.spectrum(rung)
     panels: dict[str, Panel] = {}
     for (name, layer), values in zip(small, _on_host(list(small.values())), strict=True):
-        title, tag = f"Layer {layer}, step {step}", f"{name}/layer_{layer}"
         if not np.isfinite(values).all():
             continue
+        tag = f"{name}/layer_{layer}"
         if name == "kernel":
-            is_sorted = context.row_targets(context.ladder.rungs[layer - 1]) is not None
-            panels[tag] = drawing.heat_map(values, title, is_sorted)
+            panels[tag] = drawing.heat_map(values, layer, step, layer in is_sorted)
+        elif name == "spectrum":
+            panels[tag] = drawing.spectrum(values, layer, step)
         else:
-            panels[tag] = drawing.spectrum(values, title) if name == "spectrum" else _bars(values)
+            panels[tag] = _bars(values)
     return panels
 
 

@@ -9,7 +9,7 @@ from operator import mul
 from torch import Tensor
 
 from nhl_lightning.functional.alignment import as_targets, target_kernel
-from nhl_lightning.functional.centred import Centred, Classes
+from nhl_lightning.functional.centred import Centred, CentredKernel
 from nhl_lightning.functional.kernels import kernel_spectrum
 from nhl_lightning.ladder import Ladder, Link, Rung
 from nhl_lightning.ladder.ladder import Layer
@@ -44,7 +44,7 @@ class Context:
     p: float = 2.0
     #: The layer numbers to report; None for all.
     layers: Sequence[int] | None = None
-    _kernels: dict[int, Centred | Classes] = field(default_factory=dict)
+    _kernels: dict[int, CentredKernel] = field(default_factory=dict)
     _inner: dict[Rung, Tensor] = field(default_factory=dict)
     _spectra: dict[Rung, Tensor] = field(default_factory=dict)
 
@@ -72,12 +72,12 @@ class Context:
             return None
         return _targets_for(self.targets, len(self.ladder.probe), rung)
 
-    def target_kernel(self, rung: Rung) -> Centred | Classes | None:
+    def target_kernel(self, rung: Rung) -> CentredKernel | None:
         if rung.tokens not in self._kernels and (targets := self.row_targets(rung)) is not None:
             self._kernels[rung.tokens] = target_kernel(targets, rung.activations)
         return self._kernels.get(rung.tokens)
 
-    def with_targets(self) -> list[tuple[int, Centred | Classes, Centred, Tensor]]:
+    def with_targets(self) -> list[tuple[int, CentredKernel, Centred, Tensor]]:
         """For each chosen layer: the targets' kernel, its own, and their inner product."""
         found = []
         for layer, rung in self.rungs():

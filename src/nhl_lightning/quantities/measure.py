@@ -15,9 +15,9 @@ from nhl_lightning.ladder.ladder import Layer
 from nhl_lightning.quantities.context import Baseline, Context, NotApplicableError
 from nhl_lightning.quantities.table import TABLE, select
 from nhl_lightning.quantities.tangent import tangent_of
-from nhl_lightning.reader.checks import Check, settle
+from nhl_lightning.reader.checks import Check, check_finite, settle
 from nhl_lightning.reader.guard import Model
-from nhl_lightning.reader.probe import not_finite, not_finite_error
+from nhl_lightning.reader.probe import not_finite_error
 from nhl_lightning.reader.read import read
 
 
@@ -121,7 +121,7 @@ def check_targets(context: Context) -> list[Check]:
             f"`targets` has {targets.shape[1]} columns of integers that are not all 0 or 1. "
             "Pass one column of classes, or floats for regression."
         )
-    return [Check(not_finite(targets).to(context.ladder.probe.device), error)]
+    return [check_finite(targets.to(context.ladder.activations[0]), error)]
 
 
 def require_same_layers(ladder: Ladder, baseline: Baseline) -> None:
@@ -177,4 +177,4 @@ def _same_inputs(ladder: Ladder, baseline: Ladder) -> Check:
     )
     if baseline.probe.shape != ladder.probe.shape:
         raise error
-    return Check((baseline.probe.to(ladder.probe) != ladder.probe).any(), error)
+    return Check([(baseline.probe.to(ladder.probe) != ladder.probe).any()], bool, error)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from nhl_lightning import functional
+from nhl_lightning.functional import kernel_scale, preactivation_drift
 from nhl_lightning.functional.alignment import alignment, debiased_alignment
 from nhl_lightning.functional.kernels import directions
 from nhl_lightning.functional.tangent import kernel_alignment
@@ -29,7 +29,7 @@ def _alignment_debiased(context: Context) -> Parts:
 
 def _drift(context: Context) -> Parts:
     for layer, now, start in context.with_start():
-        drift = functional.preactivation_drift(now.preactivations, start.preactivations)
+        drift = preactivation_drift(now.preactivations, start.preactivations)
         yield f"layer_{layer}", drift
 
 
@@ -41,7 +41,7 @@ def _kernel_change(context: Context) -> Parts:
 
 def _kernel_scale(context: Context) -> Parts:
     for layer, rung in context.rungs():
-        yield f"layer_{layer}", functional.kernel_scale(rung.activations)
+        yield f"layer_{layer}", kernel_scale(rung.activations)
 
 
 def _participation_ratio(context: Context) -> Parts:

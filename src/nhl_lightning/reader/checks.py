@@ -1,14 +1,17 @@
 """Test a reading against the recorded values.
 
-Each check stays a tensor on the device until `settle`, so that all of them cost one transfer.
+The numbers of each check stay on the device until `settle`, so that all of them cost one transfer.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from itertools import islice
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from nhl_lightning.ladder import Ladder, LadderError, Link
 from nhl_lightning.reader.naming import PER_NEURON
@@ -18,52 +21,81 @@ _TOLERANCE = 1e-5
 
 
 class Check(NamedTuple):
-    failed: Bool[Tensor, ""]
+    scalars: Sequence[Tensor]
+    #: Takes the scalars as numbers.
+    fails: Callable[..., bool]
     error: Exception
 
 
 def settle(checks: Sequence[Check], values: Sequence[Tensor] = ()) -> list[float]:
-    """Raise the error of the first check that failed; else return the scalars as numbers."""
-    tensors = [*(check.failed for check in checks), *values]
-    numbers: list[float] = torch.stack(tensors).tolist() if tensors else []
-    for check, failed in zip(checks, numbers, strict=False):
-        if failed:
+    """Raise the error of the first check that fails; else return the values as numbers."""
+    tensors = [*(scalar for check in checks for scalar in check.scalars), *values]
+    numbers = iter(torch.stack(tensors).tolist() if tensors else [])
+    for check in checks:
+        if check.fails(*islice(numbers, len(check.scalars))):
             raise check.error
-    return numbers[len(checks) :]
+    return list(numbers)
 
 
-def differs(found: Tensor, expected: Tensor, tolerance: float, size: Tensor | float = 0) -> Tensor:
-    """False where a value is NaN: a diverged model is still read rightly."""
-    return _norm(found - expected) > tolerance * (_norm(expected) + size)
+def check_finite(values: Tensor, error: Exception) -> Check:
+    ends = torch.aminmax(values) if values.is_floating_point() else ()
+    return Check(ends, lambda *numbers: not all(map(math.isfinite, numbers)), error)
+
+
+def check_close(
+    found: Tensor, expected: Tensor, tolerance: float, error: Exception, size: float = 0
+) -> Check:
+    """Passes where a value is NaN: a diverged model is still read rightly."""
+    scalars = torch.dist(found, expected), vector_norm(expected)
+    return Check(scalars, lambda distance, norm: distance > tolerance * (norm + size), error)
 
 
 def check_ladder(ladder: Ladder) -> list[Check]:
     """Every link and activation, since a zero readout would hide a fault from the output."""
     rows = slice(0, None, -(-len(ladder.rungs[0].activations) // _ROWS))
-    checks = []
+    checks, befores, afters = [], [ladder.inputs[rows]], []
     for layer, rung in enumerate(ladder.rungs, 1):
+        afters.append(rung.preactivations[rows])
+        befores.append(rung.activations[rows])
         if rung.activation is not PER_NEURON:
-            found = rung.activation(rung.preactivations[rows])
+            found = rung.activation(afters[-1])
+            error = _mismatch(f"activation function of layer {layer}")
             # Absolute as well: far in the tails, two spellings of one function differ by rounding.
-            failed = differs(found, rung.activations[rows], _TOLERANCE, found.numel() ** 0.5)
-            checks.append(Check(failed, _mismatch(f"activation function of layer {layer}")))
-    befores, afters = (ladder.inputs, *ladder.activations), (*ladder.preactivations, ladder.outputs)
+            checks.append(check_close(found, befores[-1], _TOLERANCE, error, found.numel() ** 0.5))
+    afters += [ladder.outputs[rows]] if ladder.links else []
     for layer, (link, before, after) in enumerate(zip(ladder.links, befores, afters, strict=False)):
-        failed = _link_differs(link, before[rows], after[rows])
-        checks.append(Check(failed, _mismatch(f"weight and bias of layer {layer + 1}")))
+        error = _mismatch(f"weight and bias of layer {layer + 1}")
+        checks.append(_check_link(link, before.to(after.dtype), after, error))
     return checks
 
 
-def _link_differs(link: Link, before: Tensor, after: Tensor) -> Tensor:
-    found = link.push(before.to(after.dtype))
+def _check_link(link: Link, before: Tensor, after: Tensor, error: Exception) -> Check:
+    # The link is affine, so it maps a weighted mean of the rows to the same mean of their images.
+    # That takes one matrix-vector product.
+    mix = _mix(len(before), before.dtype, before.device)
+    found = link.push(mix @ before)
+    distance = torch.dist(found if link.bias is None else found + link.bias, mix @ after)
+    sizes = map(vector_norm, (found, after, before, link.row_norms))
+    return Check([distance, *sizes], partial(_is_beyond_rounding, *before.shape), error)
+
+
+def _is_beyond_rounding(
+    rows: int,
+    fan_in: int,
+    distance: float,
+    found: float,
+    after: float,
+    before: float,
+    weight: float,
+) -> bool:
     # Rounding follows the size of the terms, not of their sum, which may cancel to nothing.
-    size = _norm(found) + _norm(link.row_norms) * _norm(before) / link.fan_in**0.5
-    return differs(found if link.bias is None else found + link.bias, after, _TOLERANCE, size)
+    return distance > _TOLERANCE * (found + (after + weight * before / fan_in**0.5) / rows**0.5)
 
 
-def _norm(values: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(values)
-    return norm
+@lru_cache(maxsize=16)
+def _mix(rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    weights = torch.arange(1, rows + 1, dtype=dtype, device=device)
+    return weights[None] / weights.sum()
 
 
 def _mismatch(part: str) -> LadderError:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.parameter import is_lazy
 
 from nhl_lightning.functional.precision import exact_convolutions, full_precision
 
@@ -39,6 +40,17 @@ def _held(holder: object) -> list[Any]:
         return list(holder)
     is_instance = callable(holder) and not isinstance(holder, type)
     return list(getattr(holder, "__dict__", {}).values()) if is_instance else []
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP or FSDP2 manages this module's own forward pass."""
+    kinds = (type(module), *type(module).__bases__)
+    return any(kind.__name__ in ("FSDPModule", "FullyShardedDataParallel") for kind in kinds)
+
+
+def has_lazy_layers(modules: list[nn.Module]) -> bool:
+    """Whether a forward pass would create weights, and so change how training starts."""
+    return any(t is not None and is_lazy(t) for m in modules for t in m._parameters.values())
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Check a probe, and bring it to the model's device and type."""
 
-import torch
 from torch import Tensor, nn
 
 from nhl_lightning.functional.inputs import Array, as_tensor
@@ -26,9 +25,8 @@ def as_probe(inputs: Array, name: str) -> Tensor:
     return probe
 
 
-def not_finite(values: Tensor) -> Tensor:
-    low, high = torch.aminmax(values) if values.is_floating_point() else values.new_zeros(2)
-    return ~(low.isfinite() & high.isfinite())
+def not_finite(values: Tensor) -> bool:
+    return not values.isfinite().all()
 
 
 def not_finite_error(name: str) -> ValueError:

@@ -3,20 +3,19 @@
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import Tensor
 
 from nhl_lightning.functional.inputs import Array
 from nhl_lightning.ladder import Ladder, LadderError, Link, Rung
 from nhl_lightning.reader import ops
 from nhl_lightning.reader.chain import BrokenChainError, cut_chain
-from nhl_lightning.reader.checks import Check, check_ladder, settle
+from nhl_lightning.reader.checks import Check, check_finite, check_ladder, settle
 from nhl_lightning.reader.cut import Cut
 from nhl_lightning.reader.graph import HALF, ancestors, recompute
-from nhl_lightning.reader.guard import Model, modules_of, undisturbed
+from nhl_lightning.reader.guard import Model, has_lazy_layers, is_sharded, modules_of, undisturbed
 from nhl_lightning.reader.labels import Labels
 from nhl_lightning.reader.loop import loop_radii
-from nhl_lightning.reader.probe import MAX_ROWS, as_probe, for_model, not_finite, not_finite_error
+from nhl_lightning.reader.probe import MAX_ROWS, as_probe, for_model, not_finite_error
 from nhl_lightning.reader.rows import check_rows, dependent_rows
 from nhl_lightning.reader.search import find_sites
 from nhl_lightning.reader.stored import Storage
@@ -73,12 +72,14 @@ def read(
     modules = modules_of(model)
     if has_lazy_layers(modules):
         raise LadderError("The model has lazy layers with no weights yet. Call it once first.")
+    if any(map(is_sharded, modules)):
+        raise LadderError("The model is sharded. Read it before sharding, or use NHLMonitor.")
     probe = for_model(as_probe(inputs, "inputs"), modules)
     with undisturbed(modules, probe.device):
         tape = record(model, probe)
         with torch.set_grad_enabled(differentiable):
             cut = _cut(tape, differentiable)
-        checks = [Check(not_finite(probe), not_finite_error("inputs"))]
+        checks = [check_finite(probe, not_finite_error("inputs"))]
         if len(probe) == 1 or (cut.rows_are_independent and not tape.branches):
             matrices = cut.matrices()
         else:
@@ -91,11 +92,6 @@ def read(
         with torch.set_grad_enabled(differentiable):
             checks += check_ladder(ladder)
     return Reading(ladder, checks, cut.storage, any(node.trainable for node in tape.outputs))
-
-
-def has_lazy_layers(modules: list[nn.Module]) -> bool:
-    """Whether a forward pass would create weights, and so change how training starts."""
-    return any(t is not None and is_lazy(t) for m in modules for t in m._parameters.values())
 
 
 def _cut(tape: Tape, differentiable: bool = False) -> Cut:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nhl_lightning.ladder import LadderError
-from nhl_lightning.reader.checks import Check, differs
+from nhl_lightning.reader.checks import Check, check_close
 from nhl_lightning.reader.cut import Cut
 
 _TRIAL_ROWS = 8
@@ -50,7 +50,7 @@ def check_rows(
         grouped, expected = _by_input(rows, some, len(probe), chosen)
         matrices.append(grouped.reshape(rows.shape))
         if index < 2 * len(whole.sites) and index % 2 == 0:
-            checks.append(Check(differs(expected, grouped[chosen], tolerance), dependent_rows()))
+            checks.append(check_close(expected, grouped[chosen], tolerance, dependent_rows()))
     return checks, matrices
 
 

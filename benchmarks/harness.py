@@ -1,0 +1,58 @@
+"""Time rivals in turns, so that a busy machine slows them alike."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from statistics import median
+from time import perf_counter
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+Work = Callable[[], object]
+
+
+def now(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return perf_counter()
+
+
+def seconds(rivals: list[Work], device: torch.device, budget: float) -> list[float]:
+    """Each one's median over at least three rounds, after one round to warm up."""
+    rounds: list[list[float]] = []
+    while len(rounds) < 4 or sum(map(sum, rounds[1:])) < budget:
+        rounds.append([])
+        for work in rivals:
+            start = now(device)
+            work()
+            rounds[-1].append(now(device) - start)
+    return [median(times) for times in zip(*rounds[1:], strict=True)]
+
+
+def peak_megabytes(work: Work, device: torch.device) -> float:
+    """The most memory that the work's own tensors take at one time."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return (torch.cuda.max_memory_allocated(device) - before) / 1e6
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as trace:
+        work()
+    events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events), default=0) / 1e6
+
+
+def require_same(name: str, ours: object, theirs: object, tolerance: float = 1e-3) -> None:
+    a, b = (torch.as_tensor(values).detach().double().cpu() for values in (ours, theirs))
+    if not (a - b).norm() <= tolerance * b.norm():
+        raise SystemExit(f"{name} disagrees: {a} against {b}")
+
+
+def compare(title: str, ours: Work, theirs: Work, device: torch.device, budget: float) -> None:
+    """Print one row of the table."""
+    mine, other = seconds([ours, theirs], device, budget)
+    memory = [peak_megabytes(work, device) for work in (ours, theirs)]
+    ratio = f"{mine / other:.2f}x its time" if mine > 0.8 * other else f"{other / mine:.1f}x faster"
+    times = f"{1e3 * mine:8.1f} / {1e3 * other:7.1f} ms"
+    print(f"{title:<58}{ratio:>16}{times}{memory[0]:8.1f} / {memory[1]:6.1f} MB", flush=True)
