@@ -128,6 +128,13 @@ LAYERS = {
     "scale in a Parameter": _inside(lambda s, u: s.fc(s.dial * u)),
     "div_": _outside(lambda s, u: s.fc(u).div_(s.m)),
     "div_ through a view": _outside(_through_view),
+    "addcmul": _raw(
+        lambda s, u: torch.addcmul(_vector(s), u @ s.W.T, u.new_ones(()), value=1 / s.m)
+    ),
+    "+= into zeros": _outside(
+        lambda s, u: u.new_zeros(len(u), s.fc.out_features).add_(s.fc(u)) / s.m
+    ),
+    "copy_": _outside(lambda s, u: torch.empty_like(h := s.fc(u)).copy_(h) / s.m),
     "out=": _raw(_into),
 }
 

@@ -177,6 +177,20 @@ def test_checkpoints_inside_an_epoch_see_the_present_value():
     assert list(map(float, every.best_k_models.values())) == pytest.approx(expected, 1e-4)
 
 
+def test_a_plateau_scheduler_sees_the_present_value():
+    class Scheduled(Model):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max")
+            return [optimizer], [{"scheduler": self.plateau, "monitor": "nhl_drift/layer_1"}]
+
+    model, weights = Scheduled(), Weights()
+    fit(model, NHLMonitor(every_n_steps=1000), weights)
+    assert model.plateau.best == pytest.approx(
+        weights.expected(data(), 12)["nhl_drift/layer_1"], 1e-4
+    )
+
+
 def test_the_last_point_is_the_trained_weights_and_not_their_average():
     weights, averaging = Weights(), WeightAveraging(avg_fn=get_ema_avg_fn(0.9))
     run = trainer(averaging, NHLMonitor(every_n_steps=5), weights)

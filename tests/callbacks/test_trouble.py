@@ -99,6 +99,24 @@ def test_running_out_of_memory(when, steps, module):
         assert logger.at(0)["nhl_alignment/layer_2"] == start["nhl_alignment/layer_2"]
 
 
+def test_a_failed_measurement_gives_its_memory_back_at_once():
+    class Holding(Failing):
+        def forward(self, x):
+            scratch = x.clone()
+            if not self.training:
+                self.hold(weakref.ref(scratch))
+            return super().forward(x)
+
+    held, model = [], Model(Holding(range(3, 99)))
+    model.net.hold = held.append
+    gc.disable()
+    try:
+        one_warning(model, NHLMonitor(data()), cause="out of memory")
+        assert {reference() is None for reference in held} == {True}
+    finally:
+        gc.enable()
+
+
 def test_any_other_failure_warns_once_or_raises_if_strict():
     one_warning(Model(Failing(range(3, 99), KeyError)), NHLMonitor(), cause="KeyError: 'no room'")
     with pytest.raises(KeyError, match="no room"):

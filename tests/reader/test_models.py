@@ -214,6 +214,14 @@ def test_rows_are_tokens(order):
     assert not [tag for tag in measure(model, x, torch.arange(6) % 2) if "alignment" in tag]
 
 
+def test_targets_of_pooled_tokens_are_not_taken_for_the_tokens():
+    a, b, c = nn.Linear(5, 9), nn.Linear(9, 7), nn.Linear(7, 4)
+    x, y = torch.randn(6, 4, 5), torch.randn(6, 4)
+    found = measure(lambda x: c(b(a(x).relu().mean(1)).relu()), x, y, quantities="alignment")
+    assert list(found) == ["nhl_alignment/layer_2"]
+    assert not measure(lambda x: c(b(a(x).relu()).relu()).mean(1), x, y, quantities="alignment")
+
+
 def test_a_positional_embedding_is_not_a_bias():
     a, b, position = nn.Linear(5, 9), nn.Linear(9, 3), torch.randn(4, 9)
     x = torch.randn(6, 4, 5)

@@ -30,19 +30,24 @@ class Capture:
     """Listens to one training batch. `plain` is the model itself, unless that is sharded."""
 
     def __init__(
-        self, settings: Settings, state: State, plain: nn.Module, batch: Any, resumed: bool
+        self,
+        settings: Settings,
+        state: State,
+        plain: nn.Module,
+        batch: Any,
+        resumed: bool,
+        leads: bool,
     ) -> None:
         self._settings, self._state, self._plain = settings, state, plain
-        self._batch, self._resumed = batch, resumed
+        self._batch, self._resumed, self._leads = batch, resumed, leads
         self._targets = None if settings.probe else targets_in(batch, settings.target)
         self._taps: Taps | None = None
-        self._served, self._leads = False, True
+        self._served = False
         #: Why each candidate was passed over, outermost first.
         self.errors: list[Exception] = []
 
     def listen(self, root: nn.Module, strategy: Any) -> None:
         state, named = self._state, self._settings.module
-        self._leads = strategy.is_global_zero
         if state.start_weights is None:
             state.start_weights = copy_weights(self._plain, paths.owner_of(self._plain, named))
         wanted = state.path or named
@@ -70,8 +75,8 @@ class Capture:
             self._take_unheard()
 
     @property
-    def is_transient(self) -> bool:
-        return any(map(is_out_of_memory, self.errors))
+    def memory_error(self) -> Exception | None:
+        return next(filter(is_out_of_memory, self.errors), None)
 
     def _hear(self, calls: list[Call]) -> None:
         state, settings = self._state, self._settings
@@ -89,7 +94,7 @@ class Capture:
 
     def _raise_if_named(self) -> None:
         named = self._settings.module
-        if not named or self._state.path or not self.errors or self.is_transient:
+        if not named or self._state.path or not self.errors or self.memory_error:
             return
         # Other ranks only join in refusing the model; their own trouble must not end the fit.
         if self._leads or isinstance(self.errors[-1], LadderError):

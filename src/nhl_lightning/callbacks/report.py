@@ -1,9 +1,11 @@
 """Measure the watched module and write the results, on the one rank that does."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import Logger
 from torch import Tensor, nn
 
 from nhl_lightning.callbacks import notices, paths
@@ -63,13 +65,15 @@ class Reporter:
 
     def measure(self, step: int) -> Measurement:
         """While the probe is filling, on the rows that it has so far."""
-        baseline = self._state.baseline
-        if baseline is None:
-            with swapped(self._plain, self._state.start_weights or {}):
+        state = self._state
+        if state.full and state.baseline is None:
+            self.start()
+        if (baseline := state.baseline) is None:
+            with swapped(self._plain, state.start_weights or {}):
                 baseline = self._baseline(self._read())
         return self._measure(baseline, step)
 
-    def log(self, now: Measurement, step: int, *, last: bool = False) -> None:
+    def log(self, now: Measurement, step: int, *, last: bool = False) -> Measurement:
         """Write the scalars and, at the start, at doubling intervals and at the end, pictures."""
         state = self._state
         if state.history.steps[-1:] != [step]:
@@ -84,6 +88,7 @@ class Reporter:
                 firsts = [tag for tag in panels if drawn is None and tag.startswith("kernel/")]
                 # TensorBoard keeps ten images a tag, and may drop the first.
                 self._write(panels | {f"{tag}_start": panels[tag] for tag in firsts}, step)
+        return now
 
     def describe(self, now: Measurement, step: int, *, last: bool = False) -> None:
         """Write the summary and, at the end, the overview."""
@@ -169,7 +174,7 @@ class Reporter:
     def _write(self, panels: dict[str, Panel], step: int) -> None:
         self._to_loggers(lambda logger: write_panels(logger, self.tagged(panels), step))
 
-    def _to_loggers(self, write: Any) -> None:
+    def _to_loggers(self, write: Callable[[Logger], None]) -> None:
         for logger in self._trainer.loggers:
             try:
                 write(logger)

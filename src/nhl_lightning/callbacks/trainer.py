@@ -62,7 +62,12 @@ def sgd_rates(trainer: Trainer) -> dict[Tensor, float]:
     }
 
 
-def tensor_parallel_size(trainer: Trainer) -> int:
+def unsupported_strategy(trainer: Trainer) -> str | None:
     mesh = getattr(trainer.strategy, "_device_mesh", None)
     names = getattr(mesh, "mesh_dim_names", None) or ()
-    return int(mesh["tensor_parallel"].size()) if mesh and "tensor_parallel" in names else 1
+    if mesh is None or "tensor_parallel" not in names or mesh["tensor_parallel"].size() == 1:
+        return None
+    return (
+        f"Tensor parallelism (size {mesh['tensor_parallel'].size()}) is not supported, since each "
+        "rank holds only some of the neurons. Use DDP, or FSDP with `tensor_parallel_size=1`."
+    )

@@ -66,6 +66,8 @@ class Ladder:
     notes: tuple[str, ...] = ()
     #: Whether one stored weight serves several links.
     shares_weights: bool = False
+    #: Whether the outputs are for whole inputs, although some rows are tokens.
+    pools_tokens: bool = False
 
     @property
     def depth(self) -> int:

@@ -70,7 +70,7 @@ class Context:
         """One target for each of a layer's rows, if there is one."""
         if self.targets is None:
             return None
-        return _targets_for(self.targets, len(self.ladder.probe), rung)
+        return _targets_for(self.targets, self.ladder, rung)
 
     def target_kernel(self, rung: Rung) -> CentredKernel | None:
         if rung.tokens not in self._kernels and (targets := self.row_targets(rung)) is not None:
@@ -109,9 +109,10 @@ class Context:
         return tangent_of(self.ladder)
 
 
-def _targets_for(targets: Tensor, inputs: int, rung: Rung) -> Tensor | None:
+def _targets_for(targets: Tensor, ladder: Ladder, rung: Rung) -> Tensor | None:
     """Targets as `as_targets` gives them, matched to rows that may be tokens."""
-    rows = inputs * rung.tokens
-    if rows not in accumulate(targets.shape, mul):
+    rows = len(ladder.probe) * rung.tokens
+    # After pooling, a second axis lists outputs, even if there are as many of them as tokens.
+    if rows not in accumulate(targets.shape[: 1 if ladder.pools_tokens else None], mul):
         return None
     return as_targets(targets.reshape(rows, -1)[: len(rung.activations)])

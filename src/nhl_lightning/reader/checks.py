@@ -89,7 +89,8 @@ def _is_beyond_rounding(
     weight: float,
 ) -> bool:
     # Rounding follows the size of the terms, not of their sum, which may cancel to nothing.
-    return distance > _TOLERANCE * (found + (after + weight * before / fan_in**0.5) / rows**0.5)
+    terms = (after + weight * before / math.sqrt(fan_in)) / math.sqrt(rows)
+    return distance > _TOLERANCE * (found + terms)
 
 
 @lru_cache(maxsize=16)

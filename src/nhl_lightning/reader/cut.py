@@ -37,6 +37,10 @@ class Site:
     #: The loop's state before and after one iteration, where they can be told.
     states: tuple[Spot, Spot] | None = None
 
+    @property
+    def rows(self) -> int:
+        return self.before.node.value.numel() // self.before.axis.width
+
 
 @dataclass(frozen=True)
 class Cut:
@@ -48,6 +52,7 @@ class Cut:
     reason: str | None = None
     notes: list[str] = field(default_factory=list)
     shares_weights: bool = False
+    pools_tokens: bool = False
     #: Whether the ops alone prove it; if not, it is tested on the values.
     rows_are_independent: bool = False
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 
 def _names(text: str) -> frozenset[str]:
@@ -53,6 +54,8 @@ class Op:
         if self.name in BATCH_NORMS and args[5]:
             # The schema does not say that running statistics are updated in training mode.
             return [tensor for tensor in args[3:5] if tensor is not None]
+        if not self.writes:
+            return []
         given = [args[at] if at < len(args) else kwargs.get(name) for at, name in self.writes]
         flat = [item for arg in given for item in (arg if isinstance(arg, list) else [arg])]
         return [item for item in flat if isinstance(item, Tensor)]
@@ -96,30 +99,35 @@ def _glu(values: Tensor, dim: int = -1) -> Tensor:
     return signal * gate.sigmoid()
 
 
+def _addcmul(shift: Tensor, first: Tensor, second: Tensor, *, value: float = 1) -> Tensor:
+    return shift.add(first * second, alpha=value)
+
+
 def _rrelu(
-    values: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, *_: object
-) -> Tensor:
-    return torch.nn.functional.leaky_relu(values, (lower + upper) / 2)
+    values: Tensor, _: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False
+) -> Any:
+    return NotImplemented if training else functional.leaky_relu(values, (lower + upper) / 2)
 
 
-def _masked_put(values: Tensor, indices: list[Tensor], filling: Tensor, *_: object) -> Tensor:
-    return values.masked_fill_(indices[0], filling)
-
-
-def _no_dropout(values: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+def _dropout(values: Tensor, _: float, train: bool | None) -> Any:
+    if train is not False:
+        return NotImplemented
     return values.clone(), torch.ones_like(values, dtype=torch.bool)
 
 
-def plainer_form(name: str, args: tuple[Any, ...]) -> Callable[..., Any] | None:
-    """The same call in ops that the reader can label, where there is such a form."""
-    if name == "glu":
-        return _glu
-    if name == "native_dropout" and args[2] is False:
-        return _no_dropout
-    if name == "rrelu_with_noise" and not any(args[4:5]):
-        return _rrelu
-    if name == "index_put_" and not any(args[3:]) and args[2].ndim == 0:
-        mask = args[1][0]
-        if mask is not None and mask.dtype == torch.bool and mask.shape == args[0].shape:
-            return _masked_put
-    return None
+def _masked_put(values: Tensor, indices: list[Any], filling: Tensor, adds: bool = False) -> Any:
+    mask = indices[0]
+    is_mask = mask is not None and mask.dtype == torch.bool and mask.shape == values.shape
+    if adds or filling.ndim or not is_mask:
+        return NotImplemented
+    return values.masked_fill_(mask, filling)
+
+
+#: The same calls in ops that the reader can label; NotImplemented where there is no such form.
+PLAINER: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.addcmul.default: _addcmul,
+    torch.ops.aten.glu.default: _glu,
+    torch.ops.aten.index_put_.default: _masked_put,
+    torch.ops.aten.native_dropout.default: _dropout,
+    torch.ops.aten.rrelu_with_noise.default: _rrelu,
+}

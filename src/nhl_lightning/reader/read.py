@@ -120,7 +120,10 @@ def _cut_loosely(tape: Tape, labels: Labels, reason: str) -> Cut:
     if sites := find_sites(labels, tape.outputs):
         if any(site.tied for site in sites):
             reason = f"the model is a weight-tied loop, and {reason}"
-        return Cut(sites, tape.probe.value, tape.outputs[0].value, reason=reason)
+        last, output = next(reversed(labels.dense.values())), tape.outputs[0].value
+        rows = last.node.value.numel() // last.axis_out.width
+        pools = output.numel() < last.node.value.numel() or any(site.rows > rows for site in sites)
+        return Cut(sites, tape.probe.value, output, reason=reason, pools_tokens=pools)
     raise LadderError(
         f"The model has no hidden layer: among its {len(labels.dense)} weight layers, no "
         "activation function lies between two. Watch a module that holds at least two."
@@ -136,7 +139,7 @@ def _assemble(
             before,
             after if site.gain == 1 else after / site.gain,
             site.activation,
-            tokens=site.before.node.value.numel() // (len(probe) * before.shape[1]),
+            tokens=site.rows // len(probe),
             tied=site.tied,
             radii=loop_radii(*site.states) if loops and site.states else None,
         )
@@ -156,6 +159,7 @@ def _assemble(
         cut.reason,
         tuple(notes),
         cut.shares_weights,
+        cut.pools_tokens,
     )
 
 

@@ -18,8 +18,8 @@ _SOLVER_TOLERANCE = 5e-2
 def dependent_rows(detail: str = "") -> LadderError:
     return LadderError(
         f"The model's rows depend on each other, or are random even in eval mode{detail}. Batch "
-        "statistics, a hard-coded batch size and dropout that ignores `training` all do this. "
-        "Put the samples on the first axis, and watch a part that treats each one alone."
+        "statistics, a batch that is split or of fixed size, and dropout that ignores `training` "
+        "all do this. Put the samples on the first axis, and watch a part that treats each alone."
     )
 
 

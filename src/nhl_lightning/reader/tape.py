@@ -87,12 +87,13 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         op = ops.describe(func)
         _refuse_shared_work(op, types)
-        if (plainer := ops.plainer_form(func.overloadpacket.__name__, args)) is not None:
+        if (plainer := ops.PLAINER.get(func)) is not None:
             with self:
-                return plainer(*args)
+                if (result := plainer(*args, **kwargs)) is not NotImplemented:
+                    return result
         parents: list[Node] = []
         linked = partial(self._link, parents)
-        node_args = tuple(mapped(linked, argument) for argument in args)
+        node_args = tuple([mapped(linked, argument) for argument in args])
         node_kwargs = {k: mapped(linked, v) for k, v in kwargs.items() if k not in op.outs}
         written = op.written(args, kwargs)
         for tensor in written:
@@ -102,28 +103,34 @@ class _Recorder(TorchDispatchMode):
 
         result = func(*args, **kwargs)
 
-        varies = any(parent.varies for parent in parents)
-        trainable = op.name != "detach" and any(parent.trainable for parent in parents)
         several = isinstance(result, list | tuple)
         for slot, tensor in enumerate(result if several else [result]):
             if not isinstance(tensor, Tensor):
-                self.branches |= varies
-            elif op.name in ops.FILLS and tensor.numel():
-                # Strides of zero show that the tensor holds one number.
-                number = tensor[(0,) * tensor.ndim].clone()
-                self.add(tensor, name=op.name).value = number.expand(tensor.shape)
-            elif op.name in ops.SHAPE_ONLY:
-                self.add(tensor, name=op.name)
-            else:
-                node = self.add(tensor, varies=varies, trainable=trainable, name=op.name)
+                self.branches |= any(parent.varies for parent in parents)
+                continue
+            node = self._add_result(tensor, op, parents)
+            if node.parents and node.op is None:
                 node.op, node.args, node.kwargs = op.pure, node_args, node_kwargs
-                node.slot, node.parents = slot if several else None, tuple(parents)
-                node.pointwise = op.pointwise
-                if op.name == "detach" and parents[0].name in ops.FILLS:
-                    node.value = parents[0].value
-                if not op.moves_no_data and any(tensor is target for target in written):
-                    self._storages[_address(tensor)].writer = (tensor, node)
+                node.slot = slot if several else None
+            if not op.moves_no_data and any(tensor is target for target in written):
+                self._storages[_address(tensor)].writer = (tensor, node)
         return result
+
+    def _add_result(self, tensor: Tensor, op: ops.Op, parents: list[Node]) -> Node:
+        node = self.add(tensor, name=op.name)
+        # A factory function's result reaches Python through a `detach`.
+        if op.name in ops.FILLS or (op.name == "detach" and parents[0].name in ops.FILLS):
+            # Strides of zero show that the tensor holds one number, whatever is written later.
+            self._storages[_address(tensor)].nodes.pop()
+            node.value = tensor.flatten()[:1].sum(dtype=tensor.dtype).expand(tensor.shape)
+        elif op.name == "copy" and parents[0].shape == parents[1].shape:
+            node.name, node.parents, node.args = "_to_copy", (parents[1],), (parents[1],)
+            node.op, node.kwargs = torch.ops.aten._to_copy.default, {"dtype": tensor.dtype}
+        elif op.name not in ops.SHAPE_ONLY:
+            node.parents, node.pointwise = tuple(parents), op.pointwise
+        node.varies = any(parent.varies for parent in node.parents)
+        node.trainable = op.name != "detach" and any(parent.trainable for parent in node.parents)
+        return node
 
     def add(self, tensor: Tensor, **fields: Any) -> Node:
         self._count += 1
