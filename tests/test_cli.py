@@ -1,6 +1,6 @@
 import json
 import re
-import subprocess
+import runpy
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -14,10 +14,11 @@ from nhl_lightning.experiments.reproduce import Claim, Result, new_figure
 from nhl_lightning.experiments.reproduce.registry import REPRODUCTIONS
 
 
-@pytest.mark.slow
-def test_the_help_lists_every_name():
-    command = [sys.executable, "-m", "nhl_lightning", "reproduce", "--help"]
-    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def test_the_help_lists_every_name(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["nhl_lightning", "reproduce", "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module("nhl_lightning", run_name="__main__")
+    text = capsys.readouterr().out
     assert all(f"\n  {name} " in text for name in [*REPRODUCTIONS, "all"])
 
 

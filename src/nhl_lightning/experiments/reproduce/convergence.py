@@ -129,6 +129,6 @@ def _draw(
         axes.set(title=f"depth {depth}", xscale="log", yscale="log", xlabel="width m")
         axes.set_xticks(widths, map(str, widths))
         axes.set_xticks([], minor=True)
-        axes.legend()
+        axes.legend(loc="lower left", fontsize="small")
     panels[0].set_ylabel("RMS distance from solve_nhl")
     return figure

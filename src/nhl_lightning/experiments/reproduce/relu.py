@@ -79,7 +79,15 @@ def _claims(setting: Setting, runs: Sequence[Training]) -> list[Claim]:
     periodic, seeds = _frequencies(runs).count(2), len(runs)
     rose, ahead = (int((second[:, -1] > other).sum()) for other in (second[:, 0], first[:, -1]))
     most, label = "in more than half of the seeds", f"Inputs {setting.name}:"
+    training, test = (_by_seed(runs, tag).mean(0) for tag in ("train_mse", "test_mse"))
     return [
+        Claim(
+            f"{label} the network has learned the target by the end of the run.",
+            f"mean training MSE {training[0]:.2f} at the start and {training[-1]:.3f} at the end; "
+            f"test MSE {test[-1]:.3f}",
+            "the training MSE under a fifth of its start",
+            bool(training[-1] < training[0] / 5),
+        ),
         Claim(
             f"{label} the second layer's pre-activations move substantially.",
             f"RMS drift {drift[:, -1].mean():.2f}",
@@ -131,24 +139,26 @@ def _draw_fit(axes: "Axes", setting: Setting, run: Training) -> None:
     axes.plot(setting.grid, target(setting.grid), "--", color="grey", label="target")
     axes.plot(setting.grid, run.on_grid.outputs, label="learned")
     axes.plot(run.inputs, target(run.inputs), "k.", label="training rows")
-    axes.set(title="(a) Target and learned function", xlabel="x", ylabel="f(x)", ylim=(-1.5, 2))
+    axes.set(title="(a) Target and learned function", xlabel="x", ylabel="f(x)", ylim=(-2, 2))
     axes.legend(ncols=3, loc="upper center", fontsize="small")
 
 
 def _draw_movement(axes: "Axes", run: Training) -> None:
+    values = target(run.inputs)
+    high, low = int(values.argmax()), int(values.argmin())
     for label, ladder in (("after training", run.after), ("before", run.before)):
-        axes.plot(*ladder.preactivations[1][:2], ".", markersize=3, label=label)
+        axes.plot(*ladder.preactivations[1][[high, low]], ".", markersize=3, label=label)
     axes.set(
         title="(b) Layer 2's pre-activations, one dot a neuron",
-        xlabel=f"at $x_1$ = {run.inputs[0, 0]:.2f}",
-        ylabel=f"at $x_2$ = {run.inputs[1, 0]:.2f}",
+        xlabel=f"at x = {run.inputs[high, 0]:.2f}, the highest target",
+        ylabel=f"at x = {run.inputs[low, 0]:.2f}, the lowest",
     )
     axes.legend(fontsize="small", markerscale=3)
 
 
 def _draw_kernel(axes: "Axes", setting: Setting, run: Training) -> None:
     low, high = setting.low, setting.low + 2 * math.pi
-    kernel = layer_kernel(run.on_grid.activations[1])
+    kernel = layer_kernel(run.on_grid.activations[1]).numpy()
     image = axes.imshow(kernel, cmap="coolwarm", origin="lower", extent=(low, high, low, high))
     axes.figure.colorbar(image, cax=axes.inset_axes((1.04, 0, 0.05, 1)))
     axes.set(title="(c) Layer 2's kernel after training", xlabel="x", ylabel="x'")
