@@ -1,5 +1,6 @@
 """Other libraries, doing the same work and giving the same numbers."""
 
+import warnings
 from functools import partial
 
 import torch
@@ -13,7 +14,7 @@ from torch_module_monitor import ModuleMonitor
 from benchmarks.floor import measuring
 from benchmarks.harness import Work, compare, require_same
 from benchmarks.workload import Scaled, Workload, batch, mlp
-from nhl_lightning import read_ladder
+from nhl_lightning import measure, read_ladder
 from nhl_lightning.functional import cka
 from nhl_lightning.quantities import tangent_kernel
 
@@ -95,8 +96,10 @@ def _tangent(width: int, device: torch.device, budget: float) -> None:
     net, inputs = _with_unit_rates(mlp(width, outputs=1)).to(device), batch(256, device)[0]
     parameters = {name: weight.detach() for name, weight in net.named_parameters()}
 
-    def ours() -> Tensor:
-        return tangent_kernel(read_ladder(net, inputs))
+    ours = partial(measure, net, inputs, quantities="tangent")
+    kernel = tangent_kernel(read_ladder(net, inputs))
+    require_same("measure", ours()["nhl_tangent/scale"], kernel.diagonal().mean())
+    warnings.filterwarnings("ignore", "Using a non-full backward hook")
 
     def asdl() -> Tensor:
         return empirical_class_wise_hadamard_ntk(net, inputs)[..., 0]
@@ -108,7 +111,7 @@ def _tangent(width: int, device: torch.device, budget: float) -> None:
 
     fits = 4 * len(inputs) * sum(map(torch.numel, parameters.values())) < _MOST_JACOBIAN_BYTES
     for name, theirs in [("ASDL", asdl), *[("torch.func", jacobians)] * fits]:
-        require_same(name, ours(), theirs())
+        require_same(name, kernel, theirs())
         compare(f"tangent kernel, 256 rows / {name}", ours, theirs, device, budget)
 
 

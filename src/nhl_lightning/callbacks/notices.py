@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 
 from nhl_lightning.callbacks.state import State
+from nhl_lightning.functional.centred import Centred
 from nhl_lightning.panels.markdown import literal
 from nhl_lightning.quantities.context import Context
 from nhl_lightning.reader.probe import not_finite
@@ -48,9 +49,9 @@ def explain_undefined(
         notify(state, "diverged", f"{text}: the run has diverged. Lower the learning rate.")
         return
     for layer, rung in context.rungs() if "constant" not in state.notices else ():
-        if not rung.centred.varies:
+        if not (centred := Centred(rung.activations)).varies:
             where = f"Layer {layer} at step {step}"
-            if rung.centred.features.any():
+            if centred.features.any():
                 cause = f"{where} varies less across the probe than its rounding error"
                 fix = "Deep mean-field layers start so; `precision='64-true'` resolves them."
             else:

@@ -148,8 +148,10 @@ class Reporter:
     def _summary(self, now: Measurement) -> str:
         state, ladder = self._state, now.reading.ladder
         aligned = any(tag.startswith("alignment/") for tag in now.numbers)
-        pairs = now.context.with_targets() if aligned else []
-        chance = {layer: float(chance_alignment(a, b)) for layer, a, b, _ in pairs}
+        chance: dict[int, float] = {}
+        for targets, stack in now.context.with_targets() if aligned else ():
+            levels = chance_alignment(targets, stack.centred).tolist()
+            chance.update(zip(stack.layers, levels, strict=True))
         parts = [
             f"#### What {literal(self._settings.name)} read",
             f"Watching {literal(state.path)} on {self._probe_in_words(now)}.",

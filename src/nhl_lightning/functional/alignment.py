@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nhl_lightning.functional.centred import Centred, CentredKernel, Classes, Scalar
+from nhl_lightning.functional.centred import Centred, CentredKernel, Classes, PerLayer, Scalar
 from nhl_lightning.functional.inputs import Array, as_rows, as_tensor, require_same_rows
 from nhl_lightning.functional.precision import full_precision, moved, widened
 
@@ -63,19 +63,19 @@ def target_kernel(targets: Tensor, like: Tensor) -> CentredKernel:
     return Centred(moved(widened(targets), like.device))
 
 
-def alignment(a: CentredKernel, b: Centred, inner: Scalar) -> Scalar:
+def alignment(a: CentredKernel, b: Centred, inner: PerLayer) -> PerLayer:
     """CKA, given ⟨K, K'⟩."""
     return (inner / (a.norm * b.norm)).to(b.features.dtype)
 
 
-def debiased_alignment(a: CentredKernel, b: Centred, inner: Scalar) -> Scalar:
+def debiased_alignment(a: CentredKernel, b: Centred, inner: PerLayer) -> PerLayer:
     """Debiased CKA, given ⟨K, K'⟩; NaN on fewer than four rows."""
     if b.rows < 4:
         return torch.full_like(b.trace, torch.nan)
     return (a.debiased(b, inner) / (a.debiased_norm * b.debiased_norm)).to(b.features.dtype)
 
 
-def chance_alignment(a: CentredKernel, b: Centred) -> Scalar:
+def chance_alignment(a: CentredKernel, b: Centred) -> PerLayer:
     """The mean CKA over all ways to pair the rows, for which E⟨K, K'⟩ = tr K tr K' / (n - 1)."""
     return alignment(a, b, a.trace * b.trace / max(b.rows - 1, 1))
 

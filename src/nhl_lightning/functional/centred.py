@@ -1,23 +1,39 @@
-"""Centred kernels, held as their features so that every quantity shares one Gram matrix."""
+"""Centred kernels, held as their features so that every quantity shares one Gram matrix.
+
+A leading axis may list several layers, which then cost one call of each op.
+"""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from nhl_lightning.functional.precision import rounding_floor, widened
+from nhl_lightning.functional.precision import rounding_floor, widened, widest_dtype
 
 Scalar = Float[Tensor, ""]
+PerLayer = Float[Tensor, " *layers"]
+
+_PIECE = 2**17
 
 
 def centre(features: Float[Tensor, "rows neurons"]) -> Float[Tensor, "rows neurons"]:
     """Subtract each neuron's mean."""
+    shifted = _from_first_row(features)
+    return shifted.sub_(shifted.mean(0))
+
+
+def _from_first_row(features: Tensor | Sequence[Tensor]) -> Tensor:
     # Deep features are nearly constant at the start. Subtracting a row is then exact, whereas the
     # rounding of their mean is as large as the variation.
-    shifted = features - features[:1]
-    return shifted.sub_(shifted.mean(0))
+    if isinstance(features, Tensor):
+        return features - features[0]
+    stack = features[0].new_empty(len(features), *features[0].shape)
+    for layer, shifted in zip(features, stack.unbind(), strict=True):
+        torch.sub(layer, layer[0], out=shifted)
+    return stack
 
 
 def strips(rows: int) -> list[slice]:
@@ -28,27 +44,40 @@ def strips(rows: int) -> list[slice]:
 
 def _packed(matrix: Tensor) -> Tensor:
     """M Mᵀ as a vector with the same inner products, for a little over half the arithmetic."""
-    blocks = [matrix[strip.start :] @ matrix[strip].T for strip in strips(len(matrix))]
+    parts = strips(matrix.shape[-2])
+    return _pack([matrix[..., part.start :, :] @ matrix[..., part, :].mT for part in parts])
+
+
+def _pack(blocks: list[Tensor]) -> Tensor:
     for block in blocks[:-1]:
-        block[block.shape[1] :].mul_(2**0.5)
-    return torch.cat([block.view(-1) for block in blocks])
+        block[..., block.shape[-1] :, :].mul_(2**0.5)
+    return torch.cat([block.flatten(-2) for block in blocks], -1)
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    """Along the last axis; on a CPU, in pieces that fit the cache. BLAS's would lose digits."""
+    if a.shape[-1] <= _PIECE or a.device.type != "cpu":
+        return (a * b).sum(-1)
+    pieces = zip(a.split(_PIECE, -1), b.split(_PIECE, -1), strict=True)
+    first, *others = [(x * y).sum(-1) for x, y in pieces]
+    return sum(others, first)
 
 
 class CentredKernel(ABC):
     """A kernel whose rows sum to zero, known up to a positive factor."""
 
     rows: int
-    diagonal: Float[Tensor, " rows"]
+    diagonal: Float[Tensor, "*layers rows"]
     #: False where the rows are equal, or differ by no more than their rounding.
-    varies: Bool[Tensor, ""]
+    varies: Bool[Tensor, " *layers"]
 
     @property
     @abstractmethod
-    def energy(self) -> Scalar:
+    def energy(self) -> PerLayer:
         """‖K‖²."""
 
     @abstractmethod
-    def inner(self, other: "Centred") -> Scalar:
+    def inner(self, other: "Centred") -> PerLayer:
         """⟨K, K'⟩."""
 
     @abstractmethod
@@ -56,67 +85,86 @@ class CentredKernel(ABC):
         """⟨K, K'⟩ for an explicit, centred K'."""
 
     @cached_property
-    def trace(self) -> Scalar:
-        return self.diagonal.sum()
+    def trace(self) -> PerLayer:
+        return self.diagonal.sum(-1)
 
     @cached_property
-    def norm(self) -> Scalar:
+    def norm(self) -> PerLayer:
         """‖K‖, or NaN where the kernel does not vary."""
         return self.energy.sqrt().where(self.varies, torch.nan)
 
     @cached_property
-    def debiased_norm(self) -> Scalar:
+    def debiased_norm(self) -> PerLayer:
         own = self.debiased(self, self.energy)
         # A kernel that is all diagonal, as when no class repeats, leaves only rounding error.
         floor = 100 * torch.finfo(torch.float32).eps
-        return own.sqrt().where(self.varies & (own > floor * self.energy), torch.nan)
+        return own.sqrt().where(own > floor * self.norm.square(), torch.nan)
 
-    def debiased(self, other: "CentredKernel", inner: Scalar) -> Scalar:
+    def debiased(self, other: "CentredKernel", inner: PerLayer) -> PerLayer:
         """n(n - 3) times the unbiased HSIC estimator, given ⟨K, K'⟩."""
-        n, diagonals = self.rows, (self.diagonal * other.diagonal).sum()
+        n, diagonals = self.rows, (self.diagonal * other.diagonal).sum(-1)
         off_diagonal = inner.sub(diagonals, alpha=n / (n - 2))
         return off_diagonal.addcmul(self.trace, other.trace, value=1 / ((n - 1) * (n - 2)))
 
 
 class Centred(CentredKernel):
-    """H X Xᵀ H for features X, which are scaled so that fourth powers stay in range."""
+    """H X Xᵀ H for features X, which are scaled so that fourth powers stay in range.
 
-    def __init__(self, features: Float[Tensor, "rows neurons"]) -> None:
-        wide = widened(features)
-        centred = centre(wide)
-        low, high = torch.aminmax(centred.detach())
-        unit = (high - low).clamp_min_(torch.finfo(wide.dtype).tiny)
-        self.features: Float[Tensor, "rows neurons"] = centred.div_(unit)
-        self.rows, self.neurons = features.shape
-        self.diagonal = torch.linalg.vector_norm(centred, dim=1).square()
-        size = wide.detach()[0] / unit
-        self.varies = self.trace > size.dot(size) * (
-            self.rows * rounding_floor(features.dtype) ** 2
-        )
+    A list of float32 or float64 layers of one shape is stacked, and is not differentiable.
+    """
+
+    def __init__(self, features: Float[Tensor, "rows neurons"] | Sequence[Tensor]) -> None:
+        if isinstance(features, Tensor):
+            floor, features = rounding_floor(features.dtype), widened(features)
+            first = features.detach()[0]
+        else:
+            floor, first = rounding_floor(features[0].dtype), torch.stack([x[0] for x in features])
+        shifted = _from_first_row(features)
+        offset = shifted.mean(-2)
+        centred = shifted.sub_(offset.unsqueeze(-2))
+        # Each column sums to zero, so the largest value is within a factor n of the largest size.
+        self._unit = centred.detach().amax((-2, -1)).clamp_min_(torch.finfo(centred.dtype).tiny)
+        self._mean = first + offset.detach()
+        self.features: Float[Tensor, "*layers rows neurons"]
+        self.features = centred.div_(self._unit[..., None, None])
+        self.rows, self.neurons = centred.shape[-2:]
+        self.diagonal = torch.linalg.vector_norm(centred, dim=-1).square()
+        size = (self._mean / self._unit.unsqueeze(-1)).square().sum(-1)
+        self.varies = self.trace > size * (self.rows * floor**2)
+
+    @property
+    def mean_square(self) -> PerLayer:
+        """Of the features as they were given."""
+        variance = self.trace * self._unit.square() / (self.rows * self.neurons)
+        return variance + self._mean.square().mean(-1)
 
     @property
     def has_gram(self) -> bool:
         return "gram" in vars(self)
+
+    @property
+    def uses_gram(self) -> bool:
+        return self.has_gram or self.rows <= self.neurons
 
     @cached_property
     def gram(self) -> Tensor:
         return _packed(self.features)
 
     @cached_property
-    def energy(self) -> Scalar:
-        use_gram = self.has_gram or self.rows <= self.neurons
-        return (self.gram if use_gram else _packed(self.features.T)).square().sum()
+    def energy(self) -> PerLayer:
+        packed = self.gram if self.uses_gram else _packed(self.features.mT)
+        return _dot(packed, packed)
 
-    def inner(self, other: "Centred") -> Scalar:
+    def inner(self, other: "Centred") -> PerLayer:
         """Over pairs of rows or pairs of neurons, whichever takes less arithmetic."""
         pending = [side.neurons for side in (self, other) if not side.has_gram]
         over_rows = self.rows * sum(pending)
         over_neurons = 2 * self.neurons * other.neurons + sum(width**2 for width in pending)
         # The margin favours Gram matrices, because a baseline's is reused.
         if over_rows <= 1.25 * over_neurons:
-            return (self.gram * other.gram).sum()
+            return _dot(self.gram, other.gram)
         dtype = torch.promote_types(self.features.dtype, other.features.dtype)
-        return (self.features.to(dtype).T @ other.features.to(dtype)).square().sum()
+        return (self.features.to(dtype).mT @ other.features.to(dtype)).square().sum((-2, -1))
 
     def quadratic(self, kernel: Float[Tensor, "rows rows"]) -> Scalar:
         features = self.features.to(kernel.dtype)
@@ -132,7 +180,7 @@ class Classes(CentredKernel):
         ordered = labels.sort().values
         self._index = torch.searchsorted(ordered, labels)
         self._size = size = torch.searchsorted(ordered, labels, right=True) - self._index
-        self.rows = len(labels)
+        self.rows = labels.shape[0]
         # Whole numbers up to the division, since these terms cancel when one class dominates.
         scaled = size.sum().sub(size, alpha=2 * self.rows) + self.rows**2
         self.diagonal = scaled.to(dtype) / self.rows**2
@@ -142,11 +190,23 @@ class Classes(CentredKernel):
     def energy(self) -> Scalar:
         return (self._size * self.diagonal).sum()
 
-    def inner(self, other: Centred) -> Scalar:
-        """The squared norm of each class's summed features; no n × n matrix is needed."""
-        sums = torch.zeros_like(other.features).index_add_(0, self._index, other.features)
-        rows: Tensor = torch.linalg.vector_norm(sums, dim=1)
-        return rows.dot(rows)
+    def inner(self, other: Centred) -> PerLayer:
+        if other.uses_gram:
+            return _dot(self._pairs, other.gram)
+        # The squared norm of each class's summed features, which needs no n × n matrix.
+        # `index_add_` adds one row after another, which would cost float32 two digits.
+        features = other.features.to(widest_dtype(other.features.device), copy=True)
+        features = features.sub_(features.mean(-2, keepdim=True))
+        sums = torch.zeros_like(features).index_add_(-2, self._index, features)
+        norms: Tensor = torch.linalg.vector_norm(sums, dim=-1)
+        return norms.square().sum(-1).to(other.features.dtype)
 
     def quadratic(self, kernel: Float[Tensor, "rows rows"]) -> Scalar:
         return (kernel * (self._index[:, None] == self._index)).sum()
+
+    @cached_property
+    def _pairs(self) -> Tensor:
+        # Floats compare faster, and these whole numbers are far below 2²⁴.
+        index = self._index.to(self.diagonal.dtype)
+        differences = [index[part.start :, None] - index[part] for part in strips(self.rows)]
+        return _pack([block.eq_(0) for block in differences])

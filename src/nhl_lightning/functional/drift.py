@@ -13,10 +13,13 @@ def preactivation_drift(now: Array, start: Array) -> Scalar:
     >>> preactivation_drift(torch.tensor([[3.0, -3.0]]), torch.zeros(1, 2))
     tensor(3.)
     """
-    moved = displacement(now, start)
+    return root_mean_square(displacement(now, start))
+
+
+def root_mean_square(values: torch.Tensor) -> Scalar:
     # Row by row: one norm over millions of float32 values loses digits.
-    norm: Scalar = torch.linalg.vector_norm(torch.linalg.vector_norm(moved, dim=1))
-    return torch.div(norm, moved.numel() ** 0.5)
+    norm = torch.linalg.vector_norm(torch.linalg.vector_norm(values, dim=1))
+    return torch.div(norm, values.numel() ** 0.5)
 
 
 def displacement(now: Array, start: Array) -> torch.Tensor:

@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from nhl_lightning.functional.centred import Centred, Scalar
+from nhl_lightning.functional.centred import Centred, PerLayer, Scalar
 from nhl_lightning.functional.inputs import Array, as_rows
 from nhl_lightning.functional.precision import full_precision, widened, widest_dtype
 
@@ -38,9 +38,9 @@ def participation_ratio(features: Array) -> Scalar:
     return directions(Centred(as_rows(features, "features")))
 
 
-def directions(kernel: Centred) -> Scalar:
+def directions(kernel: Centred) -> PerLayer:
     """The participation ratio of a centred kernel."""
-    return (kernel.trace / kernel.norm).square()
+    return (kernel.trace.square() / kernel.energy).where(kernel.varies, torch.nan)
 
 
 @full_precision()

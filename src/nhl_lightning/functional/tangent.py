@@ -15,18 +15,21 @@ Kernel = Float[Tensor, "rows rows"]
 def precise_gram(features: Float[Tensor, "rows neurons"]) -> Kernel:
     """X Xᵀ in float64, at the cost of a float32 product.
 
-    With X = 1 μᵀ + D, only D Dᵀ is a matrix product, and its rounding is relative to the variation
-    between rows. So the result can be centred afterwards.
+    With X = 1 cᵀ + D for a typical row c, only D Dᵀ is a matrix product, and its rounding is
+    relative to the variation between rows. So the result can be centred afterwards.
     """
-    mean = features.mean(0)
-    deviations = features - mean
-    gram = features.new_empty(len(features), len(features), dtype=widest_dtype(features.device))
-    for strip in strips(len(features)):
-        block = deviations[strip.start :] @ deviations[strip].T
-        gram[strip, strip.start :] = block.T
+    rows = features.shape[0]
+    # A last row of c gives D c in the same product.
+    padded = features.new_empty(rows + 1, features.shape[1])
+    typical = torch.mean(features[:16], 0, out=padded[-1])
+    torch.sub(features, typical, out=padded[:-1])
+    gram = features.new_empty(rows + 1, rows, dtype=widest_dtype(features.device))
+    for strip in strips(rows):
+        block = padded[strip.start :] @ padded[strip].T
+        gram[strip, strip.start :] = block[:-1].T
         gram[strip.start :, strip] = block
-    edge = (deviations @ mean).to(gram.dtype) + mean.to(gram.dtype).square().sum() / 2
-    return gram.add_(edge).add_(edge[:, None])
+    edge = gram[-1] + typical.to(gram.dtype).square().sum() / 2
+    return gram[:-1].add_(edge).add_(edge[:, None])
 
 
 def centre_kernel(kernel: Kernel, rounding: torch.dtype) -> Kernel:

@@ -29,12 +29,23 @@ class Activation:
 
     def derivative(self, preactivations: Tensor) -> Tensor:
         """σ'(h), detached, by autograd's conventions at a kink."""
+        return self.linearised(preactivations)(torch.ones_like(preactivations))
+
+    def linearised(self, preactivations: Tensor) -> Pointwise:
+        """The map g ↦ σ'(h) g."""
         with torch.inference_mode(False), torch.enable_grad():
-            points = preactivations.detach().clone().requires_grad_()
+            # An inference tensor cannot join a graph, but its copy can.
+            copied = preactivations.clone() if preactivations.is_inference() else preactivations
+            points = copied.detach().requires_grad_()
             values = self.function(points)
+
+        def pull(gradients: Tensor) -> Tensor:
             if not values.requires_grad:
-                return torch.zeros_like(preactivations)
-            return torch.autograd.grad(values, points, torch.ones_like(values))[0]
+                return torch.zeros_like(points)
+            spread = gradients.expand_as(values)
+            return torch.autograd.grad(values, points, spread, retain_graph=True)[0]
+
+        return pull
 
 
 def _identity(values: Tensor) -> Tensor:

@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from jaxtyping import Float
 from torch import Tensor
 
-from nhl_lightning.functional.centred import Centred
 from nhl_lightning.functional.forward import mean_field_forward
 from nhl_lightning.ladder.activations import Activation
 from nhl_lightning.ladder.link import Link
@@ -27,11 +25,6 @@ class Layer:
     @property
     def width(self) -> int:
         return self.activations.shape[1]
-
-    @cached_property
-    def centred(self) -> Centred:
-        """The centred kernel, kept so that a baseline's is computed once."""
-        return Centred(self.activations)
 
 
 @dataclass(frozen=True, eq=False)

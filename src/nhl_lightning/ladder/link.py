@@ -43,15 +43,26 @@ class Link:
             norms if self.row_scale is None else norms * self.row_scale.abs(), abs(self.scale)
         )
 
+    def only(self, outputs: slice) -> "Link":
+        """The map to some of the outputs."""
+        bias, rows = (None if t is None else t[outputs] for t in (self.bias, self.row_scale))
+        return Link(self.matrix[outputs], bias, self.scale, rows, self.column_scale)
+
     def push(self, inputs: Float[Tensor, "rows fan_in"]) -> Float[Tensor, "rows fan_out"]:
         """A u for each row, without the bias."""
-        product = _times(inputs, self.column_scale) @ self.matrix.to(inputs.dtype).T
-        return _times(_times(product, self.row_scale), self.scale)
+        product = self._product(_times(inputs, self.column_scale), self.matrix.T)
+        return _times(product, self.row_scale)
 
     def pull(self, gradients: Float[Tensor, "rows fan_out"]) -> Float[Tensor, "rows fan_in"]:
         """Aᵀ g for each row."""
-        product = _times(gradients, self.row_scale) @ self.matrix.to(gradients.dtype)
-        return _times(_times(product, self.column_scale), self.scale)
+        product = self._product(_times(gradients, self.row_scale), self.matrix)
+        return _times(product, self.column_scale)
+
+    def _product(self, rows: Tensor, matrix: Tensor) -> Tensor:
+        # `alpha` applies the scale without another pass over the result.
+        return torch.addmm(
+            rows.new_zeros(()), rows, matrix.to(rows.dtype), beta=0, alpha=self.scale
+        )
 
 
 def _times(values: Tensor, factor: Tensor | float | None) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nhl_lightning.functional.centred import Centred
 from nhl_lightning.functional.precision import full_precision
 from nhl_lightning.ladder import Rung
 from nhl_lightning.panels import drawing
@@ -54,7 +55,7 @@ def _on_host(tensors: list[Tensor]) -> list[NDArray[np.float64]]:
 
 def _sorted_kernel(rung: Rung, targets: Tensor | None) -> Tensor:
     """The centred kernel of evenly spaced rows, in units of its mean diagonal."""
-    centred = rung.centred
+    centred = Centred(rung.activations)
     count = min(centred.rows, _HEAT_MAP_ROWS)
     rows = torch.arange(count, device=centred.features.device) * centred.rows // count
     if targets is not None:

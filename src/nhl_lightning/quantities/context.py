@@ -1,9 +1,9 @@
 """What a quantity is computed from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby
 from operator import mul
 
 from torch import Tensor
@@ -31,6 +31,32 @@ class Baseline:
     layers: dict[int, Layer]
     #: The centred tangent kernel, where it was asked for.
     tangent: Tensor | None = None
+    _stacks: dict[tuple[int, ...], Centred] = field(default_factory=dict)
+
+    def centred(self, layers: tuple[int, ...]) -> Centred:
+        """Kept, so that the start's Gram matrices are computed once."""
+        if layers not in self._stacks:
+            self._stacks[layers] = Centred([self.layers[n].activations for n in layers])
+        return self._stacks[layers]
+
+
+@dataclass
+class Stack:
+    """Neighbouring layers of one shape, which are measured together."""
+
+    layers: tuple[int, ...]
+    rungs: tuple[Rung, ...]
+    #: The kernel of the targets of its rows, if there are any.
+    targets: CentredKernel | None
+
+    @cached_property
+    def centred(self) -> Centred:
+        return Centred([rung.activations for rung in self.rungs])
+
+    @cached_property
+    def target_inner(self) -> Tensor:
+        assert self.targets is not None
+        return self.targets.inner(self.centred)
 
 
 @dataclass
@@ -45,7 +71,6 @@ class Context:
     #: The layer numbers to report; None for all.
     layers: Sequence[int] | None = None
     _kernels: dict[int, CentredKernel] = field(default_factory=dict)
-    _inner: dict[Rung, Tensor] = field(default_factory=dict)
     _spectra: dict[Rung, Tensor] = field(default_factory=dict)
 
     def chosen(self, layer: int) -> bool:
@@ -59,12 +84,20 @@ class Context:
             raise NotApplicableError(self.ladder.reason)
         return self.ladder.links
 
-    def with_start(self) -> list[tuple[int, Layer, Layer]]:
-        """Each chosen layer now and at the start."""
+    @cached_property
+    def stacks(self) -> list[Stack]:
+        def kind(item: tuple[int, Rung]) -> Hashable:
+            layer, rung = item
+            has_start = self.baseline is not None and layer in self.baseline.layers
+            return rung.activations.shape, rung.activations.dtype, rung.tokens, has_start
+
+        runs = [tuple(zip(*run, strict=True)) for _, run in groupby(self.rungs(), kind)]
+        return [Stack(layers, rungs, self.target_kernel(rungs[0])) for layers, rungs in runs]
+
+    def with_start(self) -> tuple[Baseline, list[Stack]]:
         if self.baseline is None:
             raise NotApplicableError("there is no baseline")
-        start = self.baseline.layers
-        return [(layer, rung, start[layer]) for layer, rung in self.rungs() if layer in start]
+        return self.baseline, [s for s in self.stacks if s.layers[0] in self.baseline.layers]
 
     def row_targets(self, rung: Rung) -> Tensor | None:
         """One target for each of a layer's rows, if there is one."""
@@ -77,17 +110,11 @@ class Context:
             self._kernels[rung.tokens] = target_kernel(targets, rung.activations)
         return self._kernels.get(rung.tokens)
 
-    def with_targets(self) -> list[tuple[int, CentredKernel, Centred, Tensor]]:
-        """For each chosen layer: the targets' kernel, its own, and their inner product."""
-        found = []
-        for layer, rung in self.rungs():
-            if (kernel := self.target_kernel(rung)) is not None:
-                if rung not in self._inner:
-                    self._inner[rung] = kernel.inner(rung.centred)
-                found.append((layer, kernel, rung.centred, self._inner[rung]))
-        if not found:
-            if self.targets is None:
-                raise NotApplicableError("there are no targets")
+    def with_targets(self) -> list[tuple[CentredKernel, Stack]]:
+        if self.targets is None:
+            raise NotApplicableError("there are no targets")
+        found = [(stack.targets, stack) for stack in self.stacks if stack.targets is not None]
+        if self.stacks and not found:
             raise NotApplicableError("rows are tokens, and the targets are not one a token")
         return found
 

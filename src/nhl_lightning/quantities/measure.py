@@ -1,8 +1,9 @@
 """From a module or a ladder to tagged scalars."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from numbers import Integral
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -19,6 +20,9 @@ from nhl_lightning.reader.checks import Check, check_finite, settle
 from nhl_lightning.reader.guard import Model
 from nhl_lightning.reader.probe import not_finite_error
 from nhl_lightning.reader.read import read
+
+# So that measuring many times against one ladder computes its kernels once.
+_BASELINES: WeakKeyDictionary[Ladder, dict[Hashable, Baseline]] = WeakKeyDictionary()
 
 
 class Scalars(NamedTuple):
@@ -149,7 +153,10 @@ def _measured(
         checks = [*checks, *check_targets(context)]
     if baseline is not None:
         checks = [*checks, _same_inputs(ladder, baseline)]
-        context.baseline = baseline_of(baseline, names, layers)
+        known = _BASELINES.setdefault(baseline, {})
+        if (key := ("tangent" in names, None if layers is None else tuple(layers))) not in known:
+            known[key] = baseline_of(baseline, names, layers)
+        context.baseline = known[key]
         require_same_layers(ladder, context.baseline)
     values = compute(context, names).values
     settle(checks)
@@ -177,4 +184,6 @@ def _same_inputs(ladder: Ladder, baseline: Ladder) -> Check:
     )
     if baseline.probe.shape != ladder.probe.shape:
         raise error
+    if (there := baseline.probe.device) != ladder.probe.device:
+        raise ValueError(f"`baseline` is on {there} but the model is not. Read it on one device.")
     return Check([(baseline.probe.to(ladder.probe) != ladder.probe).any()], bool, error)

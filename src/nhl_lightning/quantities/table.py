@@ -5,52 +5,59 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from nhl_lightning.functional import kernel_scale, preactivation_drift
 from nhl_lightning.functional.alignment import alignment, debiased_alignment
+from nhl_lightning.functional.drift import root_mean_square
 from nhl_lightning.functional.kernels import directions
 from nhl_lightning.functional.tangent import kernel_alignment
 from nhl_lightning.ladder import LadderError
-from nhl_lightning.quantities.context import Context, NotApplicableError
+from nhl_lightning.quantities.context import Context, NotApplicableError, Stack
 from nhl_lightning.quantities.norms import balanced_bound, lower_bound
 
 #: Each part's name, with its value or the reason why it is left out.
 Parts = Iterator[tuple[str, Tensor | str]]
 
 
+def _by_layer(stack: Stack, values: Tensor) -> Parts:
+    return zip((f"layer_{layer}" for layer in stack.layers), values.unbind(), strict=True)
+
+
 def _alignment(context: Context) -> Parts:
-    for layer, targets, own, inner in context.with_targets():
-        yield f"layer_{layer}", alignment(targets, own, inner)
+    for targets, stack in context.with_targets():
+        yield from _by_layer(stack, alignment(targets, stack.centred, stack.target_inner))
 
 
 def _alignment_debiased(context: Context) -> Parts:
-    for layer, targets, own, inner in context.with_targets():
-        yield f"layer_{layer}", debiased_alignment(targets, own, inner)
+    for targets, stack in context.with_targets():
+        yield from _by_layer(stack, debiased_alignment(targets, stack.centred, stack.target_inner))
 
 
 def _drift(context: Context) -> Parts:
-    for layer, now, start in context.with_start():
-        drift = preactivation_drift(now.preactivations, start.preactivations)
-        yield f"layer_{layer}", drift
+    baseline, stacks = context.with_start()
+    for stack in stacks:
+        for layer, now in zip(stack.layers, stack.rungs, strict=True):
+            start = baseline.layers[layer].preactivations
+            yield f"layer_{layer}", root_mean_square(now.preactivations - start)
 
 
 def _kernel_change(context: Context) -> Parts:
-    for layer, now, start in context.with_start():
-        similarity = alignment(now.centred, start.centred, now.centred.inner(start.centred))
-        yield f"layer_{layer}", (1 - similarity).clamp_min(0)
+    baseline, stacks = context.with_start()
+    for stack in stacks:
+        now, start = stack.centred, baseline.centred(stack.layers)
+        yield from _by_layer(stack, (1 - alignment(start, now, now.inner(start))).clamp_min(0))
 
 
 def _kernel_scale(context: Context) -> Parts:
-    for layer, rung in context.rungs():
-        yield f"layer_{layer}", kernel_scale(rung.activations)
+    for stack in context.stacks:
+        yield from _by_layer(stack, stack.centred.mean_square)
 
 
 def _participation_ratio(context: Context) -> Parts:
-    for layer, rung in context.rungs():
-        yield f"layer_{layer}", directions(rung.centred)
+    for stack in context.stacks:
+        yield from _by_layer(stack, directions(stack.centred))
 
 
 def _group_norm(context: Context) -> Parts:
-    for layer, norm in enumerate(context.norms, 1):
+    for layer, norm in enumerate(context.norms.unbind(), 1):
         if context.chosen(layer):
             yield f"layer_{layer}", norm
 
@@ -111,14 +118,14 @@ class Quantity:
 
 # Kernel change comes before the others that use a Gram matrix: it decides whether one is formed.
 TABLE = {
+    "group_norm": Quantity(_group_norm),
+    "complexity": Quantity(_complexity),
+    "drift": Quantity(_drift),
     "kernel_change": Quantity(_kernel_change),
     "alignment": Quantity(_alignment),
     "alignment_debiased": Quantity(_alignment_debiased),
-    "drift": Quantity(_drift),
     "kernel_scale": Quantity(_kernel_scale),
     "participation_ratio": Quantity(_participation_ratio),
-    "group_norm": Quantity(_group_norm),
-    "complexity": Quantity(_complexity),
     "kernel": Quantity(None),
     "preactivation": Quantity(None),
     "summary": Quantity(None),

@@ -26,6 +26,7 @@ class Tangent:
         return centre_kernel(self.kernel, self.dtype)
 
 
+@torch.no_grad()
 @full_precision()
 def tangent_kernel(ladder: Ladder) -> Kernel:
     """θ = Σₗ κₗ₋₁ ⊙ γₗ, with γₗ = mₗ Gₗ Gₗᵀ and Gₗ = ∂f/∂hₗ; a trained bias adds γₗ.
@@ -60,9 +61,9 @@ def tangent_of(ladder: Ladder) -> Tangent:
 def output_gradients(ladder: Ladder) -> Iterator[list[Float[Tensor, "rows neurons"]]]:
     """For each output f in turn, ∂f/∂hₗ of every hidden layer."""
     links = ladder.chain()
-    slopes = [rung.activation.derivative(rung.preactivations) for rung in ladder.rungs]
+    pulls = [rung.activation.linearised(rung.preactivations) for rung in ladder.rungs]
     for readout in links[-1].weight:
-        gradients = [slopes[-1] * readout]
-        for link, slope in zip(links[-2:0:-1], slopes[-2::-1], strict=True):
-            gradients.append(link.pull(gradients[-1]) * slope)
+        gradients = [pulls[-1](readout)]
+        for link, pull in zip(links[-2:0:-1], pulls[-2::-1], strict=True):
+            gradients.append(pull(link.pull(gradients[-1])))
         yield gradients[::-1]

@@ -5,7 +5,6 @@ The numbers of each check stay on the device until `settle`, so that all of them
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from torch.linalg import vector_norm
 from nhl_lightning.ladder import Ladder, LadderError, Link
 from nhl_lightning.reader.naming import PER_NEURON
 
-_ROWS = 16
+_ROWS, _NEURONS = 16, 32
 _TOLERANCE = 1e-5
 
 
@@ -52,7 +51,7 @@ def check_close(
 
 def check_ladder(ladder: Ladder) -> list[Check]:
     """Every link and activation, since a zero readout would hide a fault from the output."""
-    rows = slice(0, None, -(-len(ladder.rungs[0].activations) // _ROWS))
+    rows = _sample(ladder.rungs[0].activations.shape[0], _ROWS)
     checks, befores, afters = [], [ladder.inputs[rows]], []
     for layer, rung in enumerate(ladder.rungs, 1):
         afters.append(rung.preactivations[rows])
@@ -65,38 +64,24 @@ def check_ladder(ladder: Ladder) -> list[Check]:
     afters += [ladder.outputs[rows]] if ladder.links else []
     for layer, (link, before, after) in enumerate(zip(ladder.links, befores, afters, strict=False)):
         error = _mismatch(f"weight and bias of layer {layer + 1}")
-        checks.append(_check_link(link, before.to(after.dtype), after, error))
+        neurons = _sample(after.shape[1], _NEURONS)
+        checks.append(_check_link(link.only(neurons), before, after[:, neurons], error))
     return checks
 
 
+def _sample(size: int, most: int) -> slice:
+    return slice(0, None, -(-size // most))
+
+
 def _check_link(link: Link, before: Tensor, after: Tensor, error: Exception) -> Check:
-    # The link is affine, so it maps a weighted mean of the rows to the same mean of their images.
-    # That takes one matrix-vector product.
-    mix = _mix(len(before), before.dtype, before.device)
-    found = link.push(mix @ before)
-    distance = torch.dist(found if link.bias is None else found + link.bias, mix @ after)
-    sizes = map(vector_norm, (found, after, before, link.row_norms))
-    return Check([distance, *sizes], partial(_is_beyond_rounding, *before.shape), error)
+    found = link.push(before.to(after.dtype))
+    distance = torch.dist(found if link.bias is None else found + link.bias, after)
 
+    def fails(distance: float, after: float, before: float, weight: float) -> bool:
+        # Rounding follows the size of the terms, not of their sum, which may cancel to nothing.
+        return distance > _TOLERANCE * (after + weight * before / math.sqrt(link.fan_in))
 
-def _is_beyond_rounding(
-    rows: int,
-    fan_in: int,
-    distance: float,
-    found: float,
-    after: float,
-    before: float,
-    weight: float,
-) -> bool:
-    # Rounding follows the size of the terms, not of their sum, which may cancel to nothing.
-    terms = (after + weight * before / math.sqrt(fan_in)) / math.sqrt(rows)
-    return distance > _TOLERANCE * (found + terms)
-
-
-@lru_cache(maxsize=16)
-def _mix(rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    weights = torch.arange(1, rows + 1, dtype=dtype, device=device)
-    return weights[None] / weights.sum()
+    return Check([distance, *map(vector_norm, (after, before, link.row_norms))], fails, error)
 
 
 def _mismatch(part: str) -> LadderError:

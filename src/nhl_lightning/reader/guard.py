@@ -75,7 +75,8 @@ def undisturbed(modules: list[nn.Module], device: torch.device) -> Iterator[None
         for module in modules:
             stack.callback(_restorer(module))
             # Not `eval()`: users override `train`, and `train()` would thaw a frozen BatchNorm.
-            module.training = False
+            if module.training:
+                module.training = False
         fast_path = torch.backends.mha.get_fastpath_enabled()
         stack.callback(torch.backends.mha.set_fastpath_enabled, fast_path)
         torch.backends.mha.set_fastpath_enabled(False)

@@ -40,6 +40,7 @@ def read_ladder(module: Model, inputs: Array) -> Ladder:
     The model runs once in eval mode and is left as it was. Raises `LadderError`, with the cause,
     if it has no hidden layer or its rows depend on each other.
 
+    >>> from torch import nn
     >>> mlp = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
     >>> read_ladder(mlp, torch.randn(5, 3))
     Ladder(rows=5, layers=[8 tanh], reason=None)
@@ -88,9 +89,7 @@ def read(
             )
             checks += row_checks
         ladder = _assemble(cut, tape.probe.value, matrices, max(max_rows, len(probe)), loops)
-        # The links keep the row norms that the checks compute.
-        with torch.set_grad_enabled(differentiable):
-            checks += check_ladder(ladder)
+        checks += check_ladder(ladder)
     return Reading(ladder, checks, cut.storage, any(node.trainable for node in tape.outputs))
 
 
