@@ -305,6 +305,13 @@ def test_rows_that_depend_on_each_other_are_refused(mix, first):
         read_ladder(lambda x: b((a(mix(x)) if first else mix(a(x))).relu()), torch.randn(8, 8))
 
 
+@pytest.mark.parametrize("shape", [(8,), (8, 4), (8, 12)])
+def test_a_reshape_that_joins_inputs_is_refused(shape):
+    a, b = nn.Linear(8, 9), nn.Linear(9, 3)
+    with pytest.raises(LadderError, match="rows depend on each other"):
+        read_ladder(lambda x: b(a(x.reshape(-1, 8)).relu()), torch.randn(shape))
+
+
 @pytest.mark.parametrize(
     "model",
     [

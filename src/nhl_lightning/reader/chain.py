@@ -270,5 +270,6 @@ def _rows_are_independent(labels: Labels, layers: list[Dense]) -> bool:
     node, axis = layers[0].source, layers[0].axis_in
     while node is not probe and (earlier := axes.backward(node, axis)) is not None:
         node, axis = labels.inputs[node][0], earlier
-    whole_rows = axis == axes.axis_of(probe.value.numel() // len(probe.value), 1)
-    return node is probe and (whole_rows or (not moves and axis.later == 1))
+    size = probe.value.numel() // len(probe.value)
+    whole_tokens = not moves and axis.later == 1 and size % axis.width == 0
+    return node is probe and (whole_tokens or axis == axes.axis_of(size, 1))
