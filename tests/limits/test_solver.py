@@ -95,7 +95,7 @@ def test_a_stiff_relu_flow_ends_stable_and_admits_its_error():
     """The paper's second experiment, where plain Euler steps must stay under 0.01."""
     inputs = 2 * math.pi * torch.rand(20, 1)
     with pytest.warns(RuntimeWarning, match="rough by time"):
-        solution = solve_nhl(inputs, (2 * inputs).sin(), range(0, 601, 100), particles=128)
+        solution = solve_nhl(inputs, (2 * inputs).sin(), range(0, 401, 100), particles=128)
     assert (solution.loss.diff() < 0).all()
     assert solution.loss[-1] < solution.loss[0] / 4
 

@@ -41,6 +41,9 @@ class Flow:
         """The pre-activations, activations and outputs."""
         return mean_field_forward(inputs, *self.split(state), self.problem.activation)
 
+    def loss(self, state: State) -> float:
+        return float(self.problem.loss.value(self.forward(state, self.problem.inputs)[2]))
+
     def ladder(self, state: State) -> Ladder:
         """The network on the probe, sharing no memory with the solver."""
         problem = self.problem

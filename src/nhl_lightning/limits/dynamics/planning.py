@@ -116,7 +116,9 @@ class _March:
         end = min(problem.times[-1], self._clock.after(self._now, length))
         leg = Leg(self._now, end, steps, method)
         coarse, fine = (
-            FixedSteps((part,)).advance(pilot, self._state, leg.start, end, lambda _: None)
+            FixedSteps((part,), guarded=False).advance(
+                pilot, self._state, leg.start, end, lambda _: None
+            )
             for part in (leg._replace(steps=steps // 2), leg)
         )
         seen = relative_gap(observe(pilot, coarse, end), observe(pilot, fine, end), problem)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ Report = Callable[[float], None]
 
 # The largest step × rate that each method is given. Their stability ends at 2.78 and 2.
 _STABLE = {"rk4": 2.0, "euler": 1.0}
+# Euler steps between checks of the loss, and how often their length may be halved.
+_PIECE, _HALVINGS = 16, 3
 _MOST_ADAPTIVE_STEPS = 100_000
 
 
@@ -56,6 +59,8 @@ class FixedSteps:
     """Steps chosen beforehand. Kinks do not stall them, and capped rates keep them stable."""
 
     legs: tuple[Leg, ...]
+    #: Whether Euler steps that raise the loss are repeated shorter. Trials of a step are not.
+    guarded: bool = True
 
     def finer(self) -> "FixedSteps":
         return FixedSteps(tuple(leg._replace(steps=2 * leg.steps) for leg in self.legs))
@@ -64,11 +69,36 @@ class FixedSteps:
         for leg in self.legs:
             early, late = max(start, leg.start), min(end, leg.end)
             if early < late:
-                state = _along(leg, flow, state, early, late)
+                cover = _downhill if self.guarded and leg.method == "euler" else _along
+                state = cover(leg, flow, state, early, late)
                 if not math.isfinite(state.sum()):
                     raise BlowUpError(late)
                 report(late)
         return state
+
+
+def _downhill(
+    leg: Leg, flow: Flow, state: State, early: float, late: float, halvings: int = _HALVINGS
+) -> State:
+    """`_along` in short pieces, each repeated with shorter steps if it raised the loss.
+
+    The true flow never does. The cap cannot prevent it when many particles cross a kink at once.
+    """
+    piece = _PIECE * (leg.end - leg.start) / leg.steps
+    pieces = math.ceil((late - early) / piece * (1 - 1e-9))
+    edges = [*(early + piece * number for number in range(pieces)), late]
+    # Particles that slide along a kink make the loss jitter at any step.
+    jitter = 2e-3 * flow.loss(flow.start)
+    lowest = flow.loss(state)
+    for start, end in pairwise(edges):
+        reached = _along(leg, flow, state, start, end)
+        loss = flow.loss(reached)
+        if halvings and not loss <= lowest + jitter:
+            finer = leg._replace(steps=2 * leg.steps)
+            reached = _downhill(finer, flow, state, start, end, halvings - 1)
+            lowest = loss = flow.loss(reached)
+        state, lowest = reached, min(lowest, loss)
+    return state
 
 
 def _along(leg: Leg, flow: Flow, state: State, early: float, late: float) -> State:
