@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 
 from nhl_lightning import LadderError, measure, read_ladder
+from nhl_lightning.models import EquilibriumNetwork
 from nhl_lightning.reader import chain
 from tests import oracle
 
@@ -268,6 +269,13 @@ def test_contraction_is_the_spectral_radius_of_the_loop(update):
     radius = np.abs(np.linalg.eigvals(jacobian.reshape(14 * 8, -1).numpy())).max()
     assert found == {"nhl_contraction/layer_1": pytest.approx(radius, rel=2e-3)}
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("depth", [3, 4, 30, None])
+def test_the_reference_loop_has_the_same_tags_at_any_depth(depth):
+    found = measure(EquilibriumNetwork(5, 8, depth=depth), torch.randn(9, 5), quantities="all")
+    assert {tag[-7:] for tag in found} == {"layer_1"}
+    assert 0 < found["nhl_contraction/layer_1"] < 1
 
 
 def test_a_loop_that_stops_at_a_tolerance():

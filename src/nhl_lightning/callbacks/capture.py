@@ -180,15 +180,21 @@ class Capture:
                 # Sequences of another length cannot join the probe.
                 return
             if self._resumed:
-                # A loader that cannot resume starts its epoch again.
-                known = state.inputs.reshape(len(state.inputs), -1)
-                new = torch.stack([~(known == row.flatten()).all(1).any() for row in rows])
+                new = _unseen(rows, state.inputs)
                 rows, targets = rows[new], None if targets is None else targets[new]
             rows = torch.cat([state.inputs, rows])
             both = targets is not None and state.targets is not None
             targets = torch.cat([state.targets, targets]) if both else None  # type: ignore[list-item]
         state.inputs, state.targets = rows[:size], None if targets is None else targets[:size]
         state.full = len(rows) >= size
+
+
+def _unseen(rows: Tensor, probe: Tensor) -> Tensor:
+    """Which rows are new, since a loader that cannot resume starts its epoch again."""
+    known = probe.reshape(len(probe), -1)
+    repeated = torch.stack([(known == row.flatten()).all(1).any() for row in rows])
+    # Where the data itself repeats rows, an unbroken run would have taken them too.
+    return ~repeated | (len(known.unique(dim=0)) < len(known))
 
 
 def _one_for_each(targets: Tensor | None, rows: int) -> Tensor | None:

@@ -72,9 +72,13 @@ class EquilibriumNetwork(nn.Module):
         injected = linear(inputs, self.input_weight)
         if self.depth is None:
             return self._equilibrium(injected)
-        state = self._activate(injected)
-        for layer in range(self.depth - 2):
-            state = self._step(self.weights[0 if self.tied else layer], injected, state)
+        if self.tied and self.weights:
+            # From h = 0 itself, so that even two iterations read as a loop and not as two layers.
+            state, weights = torch.zeros_like(injected), [self.weights[0]] * (self.depth - 1)
+        else:
+            state, weights = self._activate(injected), list(self.weights)
+        for weight in weights:
+            state = self._step(weight, injected, state)
         return state
 
     def _activate(self, preactivations: Tensor) -> Tensor:
