@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from nhl_lightning import measure, read_ladder
+from nhl_lightning import MeanFieldMLP, measure, read_ladder
 from tests import oracle
 from tests.spellings import ACTIVATIONS, LAYERS, Spelled, draw, linear
 
@@ -39,6 +39,23 @@ def test_activation_spellings(spelling, layer):
     model = Spelled(weights, biases, layer, spelling)
     ladder = assert_reads(model, torch.randn(11, 5), weights, biases, function)
     assert [rung.activation.name for rung in ladder.rungs] == [name, name]
+
+
+@pytest.mark.parametrize("sizes", [(5, 12, 9, 6, 3), (7, 7, 7, 7, 7)], ids=str)
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("layer", [name for name in LAYERS if "scale in a" not in name])
+def test_linear_networks_keep_each_scale_with_its_layer(layer, biased, sizes):
+    weights, biases = draw(sizes)
+    biases = biases if biased else [None] * 3
+    x = torch.randn(7, sizes[0])
+    found = measure(Spelled(weights, biases, layer, "identity"), x, x)
+    oracle.assert_scalars(found, oracle.scalars(x, x, weights, biases, activation=lambda h: h))
+
+
+@pytest.mark.parametrize("width", [3, [8, 5, 7]])
+def test_the_linear_reference_network(width):
+    net = MeanFieldMLP(3, width, depth=4, activation="identity")
+    assert_reads(net, torch.randn(7, 3), list(net.weights), list(net.biases), lambda h: h)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,8 @@
 """Train a module briefly at several widths, to see how each layer's drift scales."""
 
-import logging
 import math
 import random
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 from itertools import product
 from numbers import Integral
 from typing import Any, cast
@@ -21,6 +18,7 @@ from tqdm.auto import tqdm
 
 from nhl_lightning.callbacks import NHLMonitor
 from nhl_lightning.callbacks.base import Callback
+from nhl_lightning.experiments.quiet import quiet
 from nhl_lightning.experiments.verdicts import LEAST_WIDTHS, WidthSweep
 
 __all__ = ["WidthSweep", "width_sweep"]
@@ -52,7 +50,7 @@ def width_sweep(
     _check_arguments(make_module, steps=steps, seeds=seeds)
     drifts: dict[tuple[int, int], Tensor | None] = {}
     parameters: dict[int, int] = {}
-    with isolate_rng(), _quiet():
+    with isolate_rng(), quiet():
         for seed, width in tqdm(list(product(range(seeds), sizes)), "width sweep", leave=False):
             _seed(seed)
             model = make_module(width)
@@ -186,17 +184,3 @@ def _seed(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Hold back what Lightning and the monitor would repeat for every run."""
-    with ExitStack() as stack, warnings.catch_warnings():
-        # Drift needs no targets, and the table reports frozen layers and divergence.
-        warnings.filterwarnings("ignore", "NHLMonitor: .*(targets|frozen under SGD|diverged)")
-        for package in (lightning.pytorch, pytorch_lightning):
-            warnings.simplefilter("ignore", package.utilities.warnings.PossibleUserWarning)
-            logger = logging.getLogger(package.__name__)
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.WARNING)
-        yield

@@ -59,8 +59,7 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
     if a.shape[-1] <= _PIECE or a.device.type != "cpu":
         return (a * b).sum(-1)
     pieces = zip(a.split(_PIECE, -1), b.split(_PIECE, -1), strict=True)
-    first, *others = [(x * y).sum(-1) for x, y in pieces]
-    return sum(others, first)
+    return torch.stack([(x * y).sum(-1) for x, y in pieces]).sum(0)
 
 
 class CentredKernel(ABC):

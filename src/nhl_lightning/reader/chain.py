@@ -1,6 +1,5 @@
 """Cut a labelled tape into a chain: weight layers with one activation function between them."""
 
-from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
@@ -12,114 +11,32 @@ from nhl_lightning.reader import ops
 from nhl_lightning.reader.affine import Affine, NotPerFeatureError, constant, then
 from nhl_lightning.reader.axis import Axis
 from nhl_lightning.reader.cut import Cut, Site, Spot, site_at
-from nhl_lightning.reader.dense import Dense, unit_readout
+from nhl_lightning.reader.dense import Dense
 from nhl_lightning.reader.graph import Node
+from nhl_lightning.reader.identity import identity_layer
 from nhl_lightning.reader.labels import Labels
 from nhl_lightning.reader.naming import PER_NEURON
+from nhl_lightning.reader.outline import BrokenChainError, Tail, outline
 from nhl_lightning.reader.stored import Storage, identity, trace
-
-_SOFTMAX_PARTS = {"amax", "div", "max", "sub", "sum"}
-
-
-class BrokenChainError(Exception):
-    """The model is no chain. The message says why, as a clause."""
-
-
-@dataclass(frozen=True)
-class _Tail:
-    """What lies between the readout and the returned tensor."""
-
-    #: The node whose value is a function of the readout alone.
-    end: Node
-    #: Affine ops after a frozen copy has been subtracted, and the sign of our side.
-    after: tuple[Node, ...] = ()
-    factor: float | None = None
 
 
 def cut_chain(labels: Labels, outputs: list[Node]) -> Cut:
     """Read the model as one chain, or raise `BrokenChainError`."""
-    output = max(outputs, key=lambda node: len(labels.before([node]) & labels.dense.keys()))
-    if labels.dense.keys() - labels.before([output]):
-        raise BrokenChainError("the model returns the outputs of several readouts")
-    tail = _without_frozen_copy(labels, output)
-    layers = _layers(labels, tail.end)
     try:
-        return _cut(labels, layers, tail)
+        return _cut(labels, *outline(labels, outputs))
     except NotPerFeatureError as error:
         raise BrokenChainError(f"`{error}` uses a constant that differs between rows") from None
 
 
-def _dense_before(labels: Labels, end: Node) -> list[Dense]:
-    reached = labels.before([end])
-    return [dense for node, dense in labels.dense.items() if node in reached]
-
-
-def _trains(dense: Dense) -> bool:
-    return dense.weight is not None and dense.weight.trainable
-
-
-def _without_frozen_copy(labels: Labels, output: Node) -> _Tail:
-    """In f(x) - f₀(x), where f₀ is a frozen twin, keep f."""
-    join = labels.root[output]
-    if join.name not in ("add", "sub") or len(labels.inputs[join]) != 2:
-        return _Tail(output)
-    first, second = labels.inputs[join]
-    sides = [_dense_before(labels, side) for side in (first, second)]
-    twins = [d.matrix.shape for d in sides[0]] == [d.matrix.shape for d in sides[1]]
-    if not twins or first.trainable == second.trainable or set(sides[0]) & set(sides[1]):
-        return _Tail(output)
-    after = tuple(labels.path(join, labels.entry.get(output, output)))
-    if first.trainable:
-        return _Tail(first, after, 1.0)
-    alpha = join.argument(2, "alpha", 1)
-    return _Tail(second, after, alpha if join.name == "add" else -alpha)
-
-
-def _layers(labels: Labels, end: Node) -> list[Dense]:
-    """The weight layers from first to last, if each takes the one before it and nothing else."""
-    found = _dense_before(labels, end)
-    last = labels.origin(end)
-    if found and last not in labels.dense and labels.inputs[last]:
-        summed = labels.inputs[last][0]
-        if summed in labels.entry and labels.root[summed] is found[-1].node:
-            axis = labels.axis[summed]
-            if axis and axis.width > 1 and (readout := unit_readout(last, axis)):
-                found.append(readout)
-    if len(found) < 2:
-        raise BrokenChainError("it has fewer than two weight layers")
-    layers = [found.pop()]
-    while found and labels.root[layers[0].source] is found[-1].node:
-        layers.insert(0, found.pop())
-    tail = labels.before([end], stop=layers[-1].node) - {layers[-1].node}
-    bypassed = any(node.order < layers[-1].node.order for node in tail)
-    # Fixed features in front, such as a frozen backbone, are the chain's inputs.
-    fixed_front = not any(map(_trains, found)) and any(map(_trains, layers))
-    if bypassed or len(layers) < 2 or (found and not fixed_front) or _reshapes_logits(labels, tail):
-        raise BrokenChainError(f"the chain of layers is broken by {_breaking_ops(labels, end)}")
-    return layers
-
-
-def _reshapes_logits(labels: Labels, tail: set[Node]) -> bool:
-    names = {node.name for node in tail.intersection(labels.opaque)}
-    written_out = any(node.name in ("exp", "logsumexp") for node in tail)
-    return not names <= ops.SOFTMAXES | (_SOFTMAX_PARTS if written_out else set())
-
-
-def _breaking_ops(labels: Labels, end: Node) -> str:
-    downstream = set(labels.dense)
-    for node, inputs in labels.inputs.items():
-        if not downstream.isdisjoint(inputs):
-            downstream.add(node)
-    names = [node.name for node in labels.opaque if node in downstream]
-    return ", ".join(f"`{name}`" for name in dict.fromkeys(names))
-
-
-def _cut(labels: Labels, layers: list[Dense], tail: _Tail) -> Cut:
+def _cut(labels: Labels, layers: list[Dense], tail: Tail) -> Cut:
     start, incoming = _front(labels, layers[0])
     sites: list[Site] = []
     links: list[tuple[Link, Storage]] = []
     for dense, following in pairwise(layers):
-        site, outgoing = _between(labels, dense, following)
+        end = labels.origin(following.source)
+        if following.source not in labels.entry:
+            end = identity_layer(labels, dense, following, incoming if sites else None)
+        site, outgoing = _between(labels, end, following)
         links.append(_link(dense, incoming, _after(labels, dense, site.before.node)))
         sites.append(site)
         incoming = outgoing
@@ -138,6 +55,8 @@ def _cut(labels: Labels, layers: list[Dense], tail: _Tail) -> Cut:
     if telling := sorted(set(front) - ops.RESHAPES - ops.PERMUTATIONS - {"_to_copy"}):
         listed = ", ".join(f"`{name}`" for name in telling)
         notes.insert(0, f"Norms and bounds are for the MLP head, which starts after {listed}.")
+    if any(site.before == site.after for site in sites):
+        notes.append("A scale between two layers with no activation could be either's: check them.")
     weights = [identity(dense.weight) for dense in layers]
     return Cut(
         sites=sites,
@@ -151,7 +70,7 @@ def _cut(labels: Labels, layers: list[Dense], tail: _Tail) -> Cut:
     )
 
 
-def _rescaling(tail: _Tail, logits: Spot) -> Affine:
+def _rescaling(tail: Tail, logits: Spot) -> Affine:
     """The factor that f(x) - f₀(x) and what follows it put on f."""
     affine, axis = Affine(tail.factor or 1.0), logits.axis
     if tail.factor is not None and logits.node is tail.end:
@@ -186,12 +105,10 @@ def _front(labels: Labels, first: Dense) -> tuple[Spot, Affine]:
     return spots[0], affine
 
 
-def _between(labels: Labels, dense: Dense, following: Dense) -> tuple[Site, Affine]:
-    """The hidden layer after `dense`, and the map from its activations to the next layer."""
+def _between(labels: Labels, end: Node, following: Dense) -> tuple[Site, Affine]:
+    """The hidden layer whose activations are `end`, and the map from them to the next layer."""
     if labels.axis[following.source] != following.axis_in:
         raise BrokenChainError(f"`{following.node.name}` mixes more than one layer's neurons")
-    nonlinear = following.source in labels.entry
-    end = labels.origin(following.source) if nonlinear else following.source
     site = site_at(labels, end, labels.axis)
     if site is None or site.activation is PER_NEURON:
         raise BrokenChainError(f"the activation `{end.name}` differs from neuron to neuron")

@@ -8,13 +8,14 @@ from torch import Tensor
 from nhl_lightning.functional.inputs import Array
 from nhl_lightning.ladder import Ladder, LadderError, Link, Rung
 from nhl_lightning.reader import ops
-from nhl_lightning.reader.chain import BrokenChainError, cut_chain
+from nhl_lightning.reader.chain import cut_chain
 from nhl_lightning.reader.checks import Check, check_finite, check_ladder, settle
 from nhl_lightning.reader.cut import Cut
 from nhl_lightning.reader.graph import HALF, ancestors, recompute
 from nhl_lightning.reader.guard import Model, has_lazy_layers, is_sharded, modules_of, undisturbed
 from nhl_lightning.reader.labels import Labels
 from nhl_lightning.reader.loop import loop_radii
+from nhl_lightning.reader.outline import BrokenChainError
 from nhl_lightning.reader.probe import MAX_ROWS, as_probe, for_model, not_finite_error
 from nhl_lightning.reader.rows import check_rows, dependent_rows
 from nhl_lightning.reader.search import find_sites

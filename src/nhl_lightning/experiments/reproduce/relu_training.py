@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 from nhl_lightning.callbacks import NHLMonitor
+from nhl_lightning.experiments.quiet import quiet
 from nhl_lightning.experiments.reproduce import seeded
-from nhl_lightning.experiments.sweep import _quiet
 from nhl_lightning.ladder import Ladder
 from nhl_lightning.models.mlp import MeanFieldMLP
 from nhl_lightning.models.module import MeanFieldModule
@@ -56,7 +56,7 @@ def target(inputs: Tensor) -> Tensor:
 def train(setting: Setting, width: int, duration: float, seed: int) -> Training:
     """A seed gives the same network and the same points, shifted, in either setting."""
     every, grid = round(duration / setting.rate / POINTS), setting.grid
-    with seeded(seed), _quiet():
+    with seeded(seed), quiet():
         # A deprecation inside Lightning, which would be repeated for every seed.
         warnings.filterwarnings("ignore", ".*LeafSpec")
         inputs = setting.low + 2 * math.pi * torch.rand(ROWS, 1)

@@ -1,0 +1,99 @@
+"""Find a chain's weight layers on a labelled tape, or the ops that keep it from being one."""
+
+from dataclasses import dataclass
+
+from nhl_lightning.reader import ops
+from nhl_lightning.reader.dense import Dense, unit_readout
+from nhl_lightning.reader.graph import Node
+from nhl_lightning.reader.labels import Labels
+
+_SOFTMAX_PARTS = {"amax", "div", "max", "sub", "sum"}
+
+
+class BrokenChainError(Exception):
+    """The model is no chain. The message says why, as a clause."""
+
+
+@dataclass(frozen=True)
+class Tail:
+    """What lies between the readout and the returned tensor."""
+
+    #: The node whose value is a function of the readout alone.
+    end: Node
+    #: Affine ops after a frozen copy has been subtracted, and the sign of our side.
+    after: tuple[Node, ...] = ()
+    factor: float | None = None
+
+
+def outline(labels: Labels, outputs: list[Node]) -> tuple[list[Dense], Tail]:
+    """The weight layers from first to last, and what follows them."""
+    output = max(outputs, key=lambda node: len(labels.before([node]) & labels.dense.keys()))
+    if labels.dense.keys() - labels.before([output]):
+        raise BrokenChainError("the model returns the outputs of several readouts")
+    tail = _without_frozen_copy(labels, output)
+    return _layers(labels, tail.end), tail
+
+
+def _dense_before(labels: Labels, end: Node) -> list[Dense]:
+    reached = labels.before([end])
+    return [dense for node, dense in labels.dense.items() if node in reached]
+
+
+def _trains(dense: Dense) -> bool:
+    return dense.weight is not None and dense.weight.trainable
+
+
+def _without_frozen_copy(labels: Labels, output: Node) -> Tail:
+    """In f(x) - f₀(x), where f₀ is a frozen twin, keep f."""
+    join = labels.root[output]
+    if join.name not in ("add", "sub") or len(labels.inputs[join]) != 2:
+        return Tail(output)
+    first, second = labels.inputs[join]
+    sides = [_dense_before(labels, side) for side in (first, second)]
+    twins = [d.matrix.shape for d in sides[0]] == [d.matrix.shape for d in sides[1]]
+    if not twins or first.trainable == second.trainable or set(sides[0]) & set(sides[1]):
+        return Tail(output)
+    after = tuple(labels.path(join, labels.entry.get(output, output)))
+    if first.trainable:
+        return Tail(first, after, 1.0)
+    alpha = join.argument(2, "alpha", 1)
+    return Tail(second, after, alpha if join.name == "add" else -alpha)
+
+
+def _layers(labels: Labels, end: Node) -> list[Dense]:
+    """Raises unless each layer takes the one before it and nothing else."""
+    found = _dense_before(labels, end)
+    last = labels.origin(end)
+    if found and last not in labels.dense and labels.inputs[last]:
+        summed = labels.inputs[last][0]
+        if summed in labels.entry and labels.root[summed] is found[-1].node:
+            axis = labels.axis[summed]
+            if axis and axis.width > 1 and (readout := unit_readout(last, axis)):
+                found.append(readout)
+    if len(found) < 2:
+        raise BrokenChainError("it has fewer than two weight layers")
+    layers = [found.pop()]
+    while found and labels.root[layers[0].source] is found[-1].node:
+        layers.insert(0, found.pop())
+    tail = labels.before([end], stop=layers[-1].node) - {layers[-1].node}
+    bypassed = any(node.order < layers[-1].node.order for node in tail)
+    # Fixed features in front, such as a frozen backbone, are the chain's inputs.
+    fixed_front = not any(map(_trains, found)) and any(map(_trains, layers))
+    if bypassed or len(layers) < 2 or (found and not fixed_front) or _reshapes_logits(labels, tail):
+        raise BrokenChainError(f"the chain of layers is broken by {_breaking_ops(labels, end)}")
+    return layers
+
+
+def _reshapes_logits(labels: Labels, tail: set[Node]) -> bool:
+    names = {node.name for node in tail.intersection(labels.opaque)}
+    written_out = any(node.name in ("exp", "logsumexp") for node in tail)
+    return not names <= ops.SOFTMAXES | (_SOFTMAX_PARTS if written_out else set())
+
+
+def _breaking_ops(labels: Labels, end: Node) -> str:
+    downstream = set(labels.dense)
+    for node, inputs in labels.inputs.items():
+        if not downstream.isdisjoint(inputs):
+            downstream.add(node)
+    names = [node.name for node in labels.opaque if node in downstream]
+    return ", ".join(f"`{name}`" for name in dict.fromkeys(names))
