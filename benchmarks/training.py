@@ -11,6 +11,7 @@ import lightning as L
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from benchmarks.harness import now, require_same
 from benchmarks.workload import batch, mlp
@@ -54,7 +55,7 @@ class Turns(L.Callback):
 
 
 def whole_fit(width: int, steps: int, device: torch.device) -> None:
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning")
     batches = [batch(256, device) for _ in range(100)]
     nets = [net := mlp(width).to(device), copy.deepcopy(net)]
@@ -75,7 +76,7 @@ def whole_fit(width: int, steps: int, device: torch.device) -> None:
                     enable_checkpointing=False,
                     enable_progress_bar=False,
                     enable_model_summary=False,
-                ).fit(model, batches)
+                ).fit(model, DataLoader(batches, batch_size=None))
         finally:
             turn.end()
             # So that the other fit never waits for one that has stopped.

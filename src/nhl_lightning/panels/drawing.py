@@ -37,7 +37,7 @@ def heat_map(kernel: NDArray[np.float64], layer: int, step: int, is_sorted: bool
 
 
 def spectrum(eigenvalues: NDArray[np.float64], layer: int, step: int) -> Image:
-    figure = new_figure(_CANVAS[0] / 100, _CANVAS[1] / 100)
+    figure = new_figure(_CANVAS[0] / 100, _CANVAS[1] / 100, left=0.75, top=0.25)
     axes = figure.subplots()
     positive = eigenvalues[eigenvalues > 0]
     axes.set(xlabel="rank", ylabel="eigenvalue of κ / n")
@@ -49,11 +49,16 @@ def spectrum(eigenvalues: NDArray[np.float64], layer: int, step: int) -> Image:
     return rendered(figure)
 
 
-def new_figure(width: float, height: float) -> "Figure":
-    """A figure that pyplot does not know, so that the user's backend and figures are untouched."""
+def new_figure(width: float, height: float, left: float, top: float) -> "Figure":
+    """Sizes and margins are in inches. Automatic layout would draw everything three times."""
+    # Not through pyplot, so that the user's backend and figures are untouched.
     from matplotlib.figure import Figure
 
-    return Figure((width, height), dpi=100, layout="constrained")
+    figure = Figure((width, height), dpi=100, layout="none")
+    figure.subplots_adjust(
+        left / width, 0.5 / height, 1 - 0.15 / width, 1 - top / height, 0.3, 0.42
+    )
+    return figure
 
 
 def rendered(figure: "Figure") -> Image:

@@ -33,7 +33,7 @@ def overview(history: History, title: str) -> Image | None:
     if not shown:
         return None
     columns, rows = min(_COLUMNS, len(shown)), math.ceil(len(shown) / _COLUMNS)
-    figure = new_figure(3.7 * columns, 2.9 * rows + 0.3)
+    figure = new_figure(3.8 * columns + 0.3, 2.9 * rows + 0.4, left=0.9, top=0.7)
     figure.suptitle(title, parse_math=False)
     for index, name in enumerate(shown, 1):
         curves = history.curves(name) | (history.curves("bracket") if name == "complexity" else {})
@@ -52,5 +52,6 @@ def _plot(
         axes.plot(steps, finite, linestyle=style, marker=marker, label=part.replace("_", " "))
     axes.set(title=title, xlabel="step", ylabel=label)
     axes.grid(alpha=0.3)
+    axes.locator_params(nbins=4)
     crowded = len(curves) > 5
     axes.legend(fontsize="xx-small" if crowded else "small", ncols=math.ceil(len(curves) / 7))

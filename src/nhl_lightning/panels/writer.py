@@ -1,11 +1,14 @@
 """Write scalars to any logger, and pictures and text to those that take them."""
 
 import html
+import io
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import PIL.Image
 from numpy.typing import NDArray
+from tensorboard.compat.proto.summary_pb2 import Summary
 
 #: (height, width, RGB) bytes.
 Image = NDArray[np.uint8]
@@ -47,7 +50,15 @@ def _to_tensorboard(writer: Any, tag: str, panel: Panel, step: int) -> None:
         moments = edges[0], edges[-1], counts.sum(), total, total_of_squares
         writer.add_histogram_raw(tag, *moments, edges[1:].tolist(), counts.tolist(), step)
     else:
-        writer.add_image(tag, panel, step, dataformats="HWC")
+        # `add_image` takes twice as long, on a round trip through floats and on compression.
+        png = io.BytesIO()
+        PIL.Image.fromarray(panel).save(png, "PNG", compress_level=1)
+        height, width, colours = panel.shape
+        image = Summary.Image(
+            height=height, width=width, colorspace=colours, encoded_image_string=png.getvalue()
+        )
+        summary = Summary(value=[Summary.Value(tag=tag, image=image)])
+        writer._get_file_writer().add_summary(summary, step)
 
 
 def _for_wandb(panel: Panel) -> object:
