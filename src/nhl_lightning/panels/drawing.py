@@ -54,7 +54,7 @@ def new_figure(width: float, height: float, left: float, top: float) -> "Figure"
     # Not through pyplot, so that the user's backend and figures are untouched.
     from matplotlib.figure import Figure
 
-    figure = Figure((width, height), dpi=100, layout="none")
+    figure = Figure((width, height), dpi=100, layout="none")  # type: ignore[arg-type]
     figure.subplots_adjust(
         left / width, 0.5 / height, 1 - 0.15 / width, 1 - top / height, 0.3, 0.42
     )
