@@ -4,8 +4,6 @@ import copy
 import logging
 import tempfile
 import warnings
-from concurrent.futures import ThreadPoolExecutor
-from threading import Semaphore
 
 import lightning as L
 import torch
@@ -16,8 +14,6 @@ from torch.utils.data import DataLoader
 from benchmarks.harness import now, require_same
 from benchmarks.workload import batch, mlp
 from nhl_lightning import NHLMonitor, mean_field_param_groups
-
-_STEPS_A_TURN = 5
 
 
 class Classifier(L.LightningModule):
@@ -34,58 +30,61 @@ class Classifier(L.LightningModule):
         return torch.optim.SGD(self.groups)
 
 
-class Turns(L.Callback):
-    """Runs one of two fits at a time, a few steps each, and counts only its own turns."""
+class Clocked(NHLMonitor):
+    """Adds up the time in the monitor's hooks, and all of the first step, which it listens to.
 
-    def __init__(self, mine: Semaphore, theirs: Semaphore, device: torch.device) -> None:
-        self.mine, self.theirs, self.device, self.seconds = mine, theirs, device, 0.0
+    Two whole fits differ by several percent on their own, which would drown the monitor's share.
+    """
 
-    def begin(self) -> None:
-        self.mine.acquire()
-        self.seconds -= now(self.device)
+    seconds = 0.0
 
-    def end(self) -> None:
-        self.seconds += now(self.device)
-        self.theirs.release()
+    def on_train_batch_start(self, trainer: L.Trainer, model: L.LightningModule, *rest) -> None:
+        self.seconds -= now(model.device)
+        super().on_train_batch_start(trainer, model, *rest)
+        if trainer.global_step > 0:
+            self.seconds += now(model.device)
 
-    def on_train_batch_start(self, trainer: L.Trainer, *_: object) -> None:
-        if trainer.global_step % _STEPS_A_TURN == 0:
-            self.end()
-            self.begin()
+    def on_train_batch_end(self, trainer: L.Trainer, model: L.LightningModule, *rest) -> None:
+        if trainer.global_step > 1:
+            self.seconds -= now(model.device)
+        super().on_train_batch_end(trainer, model, *rest)
+        self.seconds += now(model.device)
+
+    def on_train_end(self, trainer: L.Trainer, model: L.LightningModule) -> None:
+        self.seconds -= now(model.device)
+        super().on_train_end(trainer, model)
+        self.seconds += now(model.device)
 
 
 def whole_fit(width: int, steps: int, device: torch.device) -> None:
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning")
     batches = [batch(256, device) for _ in range(100)]
-    nets = [net := mlp(width).to(device), copy.deepcopy(net)]
-    tokens = Semaphore(1), Semaphore(0)
-    turns = Turns(*tokens, device), Turns(*tokens[::-1], device)
-    models = [Classifier(net, mean_field_param_groups(net, batches[0][0], 0.02)) for net in nets]
-
-    def fit(model: Classifier, turn: Turns, monitors: list[NHLMonitor]) -> None:
-        turn.begin()
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                L.Trainer(
-                    accelerator=device.type,
-                    devices=1,
-                    max_steps=steps,
-                    callbacks=[turn, *monitors],
-                    logger=TensorBoardLogger(folder),
-                    enable_checkpointing=False,
-                    enable_progress_bar=False,
-                    enable_model_summary=False,
-                ).fit(model, DataLoader(batches, batch_size=None))
-        finally:
-            turn.end()
-            # So that the other fit never waits for one that has stopped.
-            turn.theirs.release(steps)
-
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(fit, models, turns, [[], [NHLMonitor(strict=True)]]))
+    nets, monitor = [net := mlp(width).to(device), copy.deepcopy(net)], Clocked(strict=True)
+    bare = _fit(nets[0], batches, steps, [])
+    monitored = _fit(nets[1], batches, steps, [monitor])
     for without, watched in zip(*(net.parameters() for net in nets), strict=True):
         require_same("The monitored fit", watched, without, tolerance=0)
-    bare, monitored = (turn.seconds for turn in turns)
-    title, added = f"fit of {steps} steps, width {width} / no monitor", monitored / bare - 1
-    print(f"{title:<58}{added:>10.1%} added{monitored:8.1f} / {bare:7.1f} s", flush=True)
+    title = f"fit of {steps} steps, width {width} / no monitor"
+    added = monitor.seconds / (monitored - monitor.seconds)
+    times = f"{monitored:8.1f} / {bare:7.1f} s, {monitor.seconds:.1f} s in the monitor"
+    print(f"{title:<58}{added:>10.1%} added{times}", flush=True)
+
+
+def _fit(net: nn.Module, batches: list, steps: int, callbacks: list[L.Callback]) -> float:
+    device = batches[0][0].device
+    model = Classifier(net, mean_field_param_groups(net, batches[0][0], 0.02))
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = L.Trainer(
+            accelerator=device.type,
+            devices=1,
+            max_steps=steps,
+            callbacks=callbacks,
+            logger=TensorBoardLogger(folder),
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        start = now(device)
+        trainer.fit(model, DataLoader(batches, batch_size=None))
+        return now(device) - start
