@@ -14,7 +14,7 @@ from nhl_lightning.callbacks.notices import is_out_of_memory, notify
 from nhl_lightning.callbacks.settings import Settings
 from nhl_lightning.callbacks.state import State
 from nhl_lightning.callbacks.taps import Call, Taps, untapped
-from nhl_lightning.callbacks.weights import copy_weights, within
+from nhl_lightning.callbacks.weights import copy_weights
 from nhl_lightning.functional.precision import moved
 from nhl_lightning.ladder import LadderError
 from nhl_lightning.panels.markdown import literal
@@ -116,9 +116,7 @@ class Capture:
         check_layers(settings.layers, reading.ladder.depth)
         owner = paths.owner_of(self._plain, path)
         # Lazy layers had no weights before the step.
-        state.start_weights = copy_weights(self._plain, owner) | within(
-            state.start_weights or {}, owner
-        )
+        state.start_weights = copy_weights(self._plain, owner, state.start_weights)
         state.path = path
         tokens = min(rung.tokens for rung in reading.ladder.rungs)
         state.wanted = math.ceil(settings.probe_size / tokens)

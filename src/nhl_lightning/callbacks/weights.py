@@ -12,14 +12,12 @@ from nhl_lightning.callbacks.paths import plain_name
 Weights = dict[str, Tensor | float]
 
 
-def copy_weights(root: nn.Module, owner: str) -> Weights:
-    """Of the submodule named `owner`."""
-    tensors = {name: tensor.detach().clone() for name, tensor in _tensors(root, owner)}
-    return tensors | {name: getattr(module, key) for name, module, key in _numbers(root, owner)}
-
-
-def within(weights: Weights, owner: str) -> Weights:
-    return {name: value for name, value in weights.items() if is_within(name, owner)}
+def copy_weights(root: nn.Module, owner: str, earlier: Weights | None = None) -> Weights:
+    """Of the submodule named `owner`. What an `earlier` copy holds is kept, not copied again."""
+    kept = {name: value for name, value in (earlier or {}).items() if is_within(name, owner)}
+    tensors = {name: t.detach().clone() for name, t in _tensors(root, owner) if name not in kept}
+    numbers = {name: getattr(module, key) for name, module, key in _numbers(root, owner)}
+    return tensors | numbers | kept
 
 
 def is_within(name: str, owner: str) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nhl_lightning.functional.centred import Scalar
-from nhl_lightning.functional.precision import widest_dtype
+from nhl_lightning.functional.precision import frobenius_norm, widest_dtype
 
 _SWEEPS = 40
 
@@ -22,7 +22,7 @@ def balanced_product(weights: Sequence[Tensor]) -> Scalar:
     dtype = weights[0].dtype
     # The factors of dying neurons span twice the range of their weights.
     weights = [weight.to(widest_dtype(weight.device)) for weight in weights]
-    sizes = [_frobenius(weight) for weight in weights]
+    sizes = [frobenius_norm(weight) for weight in weights]
     squares = [(w * _inverse(size)).square() for w, size in zip(weights, sizes, strict=True)]
     # Each layer's squared factors. Starting from rows of equal norm makes every iterate
     # independent of how the neurons were scaled.
@@ -45,11 +45,6 @@ def balanced_product(weights: Sequence[Tensor]) -> Scalar:
 def rademacher_factor(*, depth: int, rows: int, slope: float) -> float:
     """(√(2 L log 2J) + 1) / √n of Theorem 10, where J = max(|σ(1)|, |σ(-1)|)."""
     return (math.sqrt(2 * depth * math.log(2 * slope)) + 1) / math.sqrt(rows)
-
-
-def _frobenius(matrix: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(torch.linalg.vector_norm(matrix, dim=1))
-    return norm
 
 
 def _inverse(values: Tensor) -> Tensor:

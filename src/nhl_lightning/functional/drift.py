@@ -4,7 +4,7 @@ import torch
 
 from nhl_lightning.functional.centred import Scalar
 from nhl_lightning.functional.inputs import Array, as_rows, require_same_rows
-from nhl_lightning.functional.precision import widened
+from nhl_lightning.functional.precision import frobenius_norm, widened
 
 
 def preactivation_drift(now: Array, start: Array) -> Scalar:
@@ -17,9 +17,7 @@ def preactivation_drift(now: Array, start: Array) -> Scalar:
 
 
 def root_mean_square(values: torch.Tensor) -> Scalar:
-    # Row by row: one norm over millions of float32 values loses digits.
-    norm = torch.linalg.vector_norm(torch.linalg.vector_norm(values, dim=1))
-    return torch.div(norm, values.numel() ** 0.5)
+    return torch.div(frobenius_norm(values), values.numel() ** 0.5)
 
 
 def displacement(now: Array, start: Array) -> torch.Tensor:

@@ -27,6 +27,12 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, widest_dtype(device) if tensor.dtype == torch.float64 else None)
 
 
+def frobenius_norm(matrix: Tensor) -> Tensor:
+    """Row by row, since one norm over millions of float32 values loses digits."""
+    norm: Tensor = torch.linalg.vector_norm(torch.linalg.vector_norm(matrix, dim=1))
+    return norm
+
+
 @cache
 def rounding_floor(dtype: torch.dtype) -> float:
     """The relative variation below which values of this type hold mostly rounding error."""

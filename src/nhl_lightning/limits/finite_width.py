@@ -10,7 +10,7 @@ from nhl_lightning.ladder import Ladder, Link
 from nhl_lightning.limits import nngp_kernels
 
 _ROWS = 128
-#: In standard errors. A Gaussian draw passes all of the tests but about once in a thousand times.
+#: In standard errors: wide, since a Gaussian draw must pass several tests for each layer.
 _TOLERANCE = 4.5
 _FEWEST_WEIGHTS = 64
 _MOST_WEIGHTS = 2**18
@@ -41,11 +41,12 @@ def distances_from_limit(ladder: Ladder) -> list[float]:
 
 
 def _looks_gaussian(link: Link) -> bool:
-    sample = link.weight[: max(1, _MOST_WEIGHTS // link.fan_in)]
+    weight = link.weight
+    sample = weight[: max(1, _MOST_WEIGHTS // link.fan_in)]
     if sample.numel() < _FEWEST_WEIGHTS or not _has_gaussian_moments(sample):
         return False
     # Orthogonal weights have Gaussian entries too, but rows or columns of equal norm.
-    rows, columns = link.row_norms.square(), link.weight.square().sum(0)
+    rows, columns = link.row_norms.square(), weight.square().sum(0)
     if not (_is_chi_squared(rows, len(columns)) and _is_chi_squared(columns, len(rows))):
         return False
     bias = link.bias
