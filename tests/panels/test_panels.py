@@ -26,7 +26,7 @@ def test_heat_maps_are_sorted_by_target(form):
     labels = torch.randperm(300) % 3
     ladder = read_ladder(MeanFieldMLP(3, 200, depth=2), torch.eye(3)[labels])
     image = layer_pictures(Context(ladder, form(labels)), ["kernel"], 0)["kernel/layer_1"]
-    centres = image[8:200, :192][32::64, 32::64].astype(int)
+    centres = np.array(image.convert("RGB"))[8:200, :192][32::64, 32::64].astype(int)
     assert ((centres[..., 0] > centres[..., 2]) == np.eye(3, dtype=bool)).all()
 
 

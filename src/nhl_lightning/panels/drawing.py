@@ -1,39 +1,40 @@
 """Draw labelled pictures. The frequent ones do without matplotlib's slow figures."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 from PIL import ImageDraw, ImageFont
-
-from nhl_lightning.panels.writer import Image
+from PIL.Image import Image
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # TensorBoard's cards show 300 × 210 pixels, and garble the text of a picture that they must shrink.
 _CANVAS = (300, 208)
-_SIDE, _MARGIN = 192, 8
+_SIDE, _MARGIN, _LINE = 192, 8, 14
+# A heat map is one byte a pixel, which is several times quicker to encode than RGB. Its palette
+# has greys from white to `_BLACK` for the text, and then `_SHADES` on each side of zero.
+_BLACK, _SHADES = 31, 63
 
 
 def heat_map(kernel: NDArray[np.float64], layer: int, step: int, is_sorted: bool) -> Image:
     """A centred kernel with a colour bar. The strongest 2% of its entries saturate."""
     limit = float(np.quantile(np.abs(kernel), 0.98)) or float(np.abs(kernel).max())
-    canvas = PIL.Image.new("RGB", _CANVAS, "white")
+    canvas = PIL.Image.new("L", _CANVAS)
     levels = np.clip(kernel / (limit or 1.0), -1, 1)
     canvas.paste(_coloured(levels, (_SIDE, _SIDE)), (0, _MARGIN))
     left = _SIDE + _MARGIN
     canvas.paste(_coloured(np.linspace(1, -1, 64)[:, None], (10, 64)), (left, 62))
     scale = [f"+{limit:.2g} alike", "0", f"-{limit:.2g} unlike"] if limit else ["undefined"]
     order = "sorted by target" if is_sorted else "unsorted"
-    pen = ImageDraw.Draw(canvas)
-    pen.text((left, _MARGIN - 2), f"Layer {layer}\nstep {step}\ncentred kernel", "black", _font())
-    for index, label in enumerate(scale):
-        pen.text((left + 14, 60 + 27 * index), label, "black", _font())
-    pen.text((left, 154), f"Both axes:\nprobe rows,\n{order}", "black", _font())
-    return np.asarray(canvas)
+    _write(canvas, [f"Layer {layer}", f"step {step}", "centred kernel"], left, _MARGIN - 2)
+    _write(canvas, scale, left + 14, 60, pitch=27)
+    _write(canvas, ["Both axes:", "probe rows,", order], left, 154)
+    canvas.putpalette(_palette())
+    return canvas
 
 
 def spectrum(eigenvalues: NDArray[np.float64], layer: int, step: int) -> Image:
@@ -49,14 +50,16 @@ def spectrum(eigenvalues: NDArray[np.float64], layer: int, step: int) -> Image:
     return rendered(figure)
 
 
-def new_figure(width: float, height: float, left: float, top: float) -> "Figure":
+def new_figure(
+    width: float, height: float, left: float, top: float, bottom: float = 0.5
+) -> "Figure":
     """Sizes and margins are in inches. Automatic layout would draw everything three times."""
     # Not through pyplot, so that the user's backend and figures are untouched.
     from matplotlib.figure import Figure
 
     figure = Figure((width, height), dpi=100, layout="none")  # type: ignore[arg-type]
     figure.subplots_adjust(
-        left / width, 0.5 / height, 1 - 0.15 / width, 1 - top / height, 0.3, 0.42
+        left / width, bottom / height, 1 - 0.15 / width, 1 - top / height, 0.3, 0.42
     )
     return figure
 
@@ -66,20 +69,35 @@ def rendered(figure: "Figure") -> Image:
 
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
-    return np.array(canvas.buffer_rgba())[..., :3]
+    return PIL.Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
 
 
-def _coloured(levels: NDArray[np.float64], size: tuple[int, int]) -> PIL.Image.Image:
+def _coloured(levels: NDArray[np.float64], size: tuple[int, int]) -> Image:
     """Values in [-1, 1], from blue through white to red."""
-    image = PIL.Image.fromarray(_palette()[np.rint((levels + 1) * 127).astype(np.intp)])
-    return image.resize(size, PIL.Image.Resampling.NEAREST)
+    shades = np.rint((levels + 1) * _SHADES).astype(np.uint8) + (_BLACK + 1)
+    return PIL.Image.fromarray(shades).resize(size, PIL.Image.Resampling.NEAREST)
 
 
 @cache
-def _palette() -> Image:
+def _palette() -> bytes:
     from matplotlib import colormaps
 
-    return np.asarray(colormaps["RdBu_r"](np.linspace(0, 1, 255), bytes=True))[:, :3]
+    greys = np.linspace(255, 0, _BLACK + 1).astype(np.uint8).repeat(3)
+    shades = np.asarray(colormaps["RdBu_r"](np.linspace(0, 1, 2 * _SHADES + 1), bytes=True))
+    return greys.tobytes() + shades[:, :3].tobytes()
+
+
+def _write(canvas: Image, lines: list[str], left: int, top: int, pitch: int = _LINE) -> None:
+    for index, line in enumerate(lines):
+        canvas.paste(_BLACK, (left, top + pitch * index), _ink(line))
+
+
+@lru_cache(maxsize=256)
+def _ink(line: str) -> Image:
+    """Kept, since most lines recur, and setting them takes longer than the rest of a heat map."""
+    ink = PIL.Image.new("L", (_CANVAS[0] - _SIDE, 2 * _LINE))
+    ImageDraw.Draw(ink).text((0, 0), line, 255, _font())
+    return ink
 
 
 @cache

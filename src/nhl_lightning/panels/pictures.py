@@ -9,7 +9,6 @@ from torch import Tensor
 
 from nhl_lightning.functional.centred import Centred
 from nhl_lightning.functional.precision import full_precision
-from nhl_lightning.ladder import Rung
 from nhl_lightning.panels import drawing
 from nhl_lightning.panels.writer import Histogram, Panel
 from nhl_lightning.quantities.context import Context
@@ -23,10 +22,11 @@ _BINS = 64
 def layer_pictures(context: Context, names: Sequence[str], step: int) -> dict[str, Panel]:
     """By "quantity/part". A layer whose values are not finite has none."""
     small: dict[tuple[str, int], Tensor] = {}
-    is_sorted = {layer for layer, rung in context.rungs() if context.target_kernel(rung)}
+    is_sorted = {layer for stack in context.stacks if stack.targets for layer in stack.layers}
+    for stack in context.stacks if "kernel" in names else ():
+        kernels = _sorted_kernels(stack.centred, context.row_targets(stack.rungs[0]))
+        small |= {("kernel", n): kernel for n, kernel in zip(stack.layers, kernels, strict=True)}
     for layer, rung in context.rungs():
-        if "kernel" in names:
-            small["kernel", layer] = _sorted_kernel(rung, context.row_targets(rung))
         if "preactivation" in names:
             small["preactivation", layer] = _binned(rung.preactivations)
         if "spectrum" in names:
@@ -53,15 +53,15 @@ def _on_host(tensors: list[Tensor]) -> list[NDArray[np.float64]]:
     return [piece.reshape(t.shape).numpy() for piece, t in zip(pieces, tensors, strict=True)]
 
 
-def _sorted_kernel(rung: Rung, targets: Tensor | None) -> Tensor:
-    """The centred kernel of evenly spaced rows, in units of its mean diagonal."""
-    centred = Centred(rung.activations)
+def _sorted_kernels(centred: Centred, targets: Tensor | None) -> Tensor:
+    """Each layer's centred kernel of evenly spaced rows, in units of its mean diagonal."""
     count = min(centred.rows, _HEAT_MAP_ROWS)
     rows = torch.arange(count, device=centred.features.device) * centred.rows // count
     if targets is not None:
         rows = _sort_key(targets.to(rows.device)).argsort(stable=True)[rows]
-    features = centred.features[rows]
-    return (features @ features.T / centred.diagonal.mean()).where(centred.varies, 0.0)
+    features = centred.features.index_select(1, rows)
+    kernels = features @ features.mT / centred.diagonal.mean(1)[:, None, None]
+    return kernels.where(centred.varies[:, None, None], 0.0)
 
 
 def _sort_key(targets: Tensor) -> Tensor:

@@ -6,12 +6,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import PIL.Image
 from numpy.typing import NDArray
+from PIL.Image import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
-
-#: (height, width, RGB) bytes.
-Image = NDArray[np.uint8]
 
 
 class Histogram(NamedTuple):
@@ -50,12 +47,14 @@ def _to_tensorboard(writer: Any, tag: str, panel: Panel, step: int) -> None:
         moments = edges[0], edges[-1], counts.sum(), total, total_of_squares
         writer.add_histogram_raw(tag, *moments, edges[1:].tolist(), counts.tolist(), step)
     else:
-        # `add_image` takes twice as long, on a round trip through floats and on compression.
+        # `add_image` takes several times as long, since it goes through floats and RGB.
         png = io.BytesIO()
-        PIL.Image.fromarray(panel).save(png, "PNG", compress_level=1)
-        height, width, colours = panel.shape
+        panel.save(png, "PNG", compress_level=1)
         image = Summary.Image(
-            height=height, width=width, colorspace=colours, encoded_image_string=png.getvalue()
+            height=panel.height,
+            width=panel.width,
+            colorspace=3,
+            encoded_image_string=png.getvalue(),
         )
         summary = Summary(value=[Summary.Value(tag=tag, image=image)])
         writer._get_file_writer().add_summary(summary, step)
