@@ -121,9 +121,8 @@ class Reporter:
         settings, reading = self._settings, self._read()
         baseline = baseline or self._baseline(reading)
         require_same_layers(reading.ladder, baseline)
-        context = Context(
-            reading.ladder, self._state.targets, baseline, settings.p, settings.layers
-        )
+        targets, kernels = self._state.targets, baseline.target_kernels
+        context = Context(reading.ladder, targets, baseline, settings.p, settings.layers, kernels)
         values, left_out = compute(context, settings.quantities)
         numbers = dict(zip(values, settle(reading.checks, list(values.values())), strict=True))
         notices.explain_undefined(self._state, context, numbers, step)

@@ -6,6 +6,7 @@ A leading axis may list several layers, which then cost one call of each op.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 
 import torch
 from jaxtyping import Bool, Float
@@ -17,6 +18,7 @@ Scalar = Float[Tensor, ""]
 PerLayer = Float[Tensor, " *layers"]
 
 _PIECE = 2**17
+_TILE = 48
 
 
 def centre(features: Float[Tensor, "rows neurons"]) -> Float[Tensor, "rows neurons"]:
@@ -38,8 +40,10 @@ def _from_first_row(features: Tensor | Sequence[Tensor]) -> Tensor:
 
 def strips(rows: int) -> list[slice]:
     """Column ranges of a symmetric matrix; each is computed from the diagonal down only."""
-    width = max(64, -(-rows // 16))
-    return [slice(left, min(left + width, rows)) for left in range(0, rows, width)]
+    # Multiples of 48 fill BLAS's tiles, and the first strip takes what is left over.
+    width = _TILE * max(1, round(rows / (16 * _TILE)))
+    edges = [0, *range(width + rows % width, rows, width), rows]
+    return [slice(left, right) for left, right in pairwise(edges)]
 
 
 def _packed(matrix: Tensor) -> Tensor:

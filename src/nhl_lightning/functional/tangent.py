@@ -12,8 +12,9 @@ from nhl_lightning.functional.precision import rounding_floor, widest_dtype
 Kernel = Float[Tensor, "rows rows"]
 
 
-def precise_gram(features: Float[Tensor, "rows neurons"]) -> Kernel:
-    """X Xᵀ in float64, at the cost of a float32 product.
+def lower_gram(features: Float[Tensor, "rows neurons"], shift: float = 0.0) -> Kernel:
+    """X Xᵀ + shift in float64, at the cost of half a float32 product. Only its lower triangle
+    is right, until it is `mirrored`.
 
     With X = 1 cᵀ + D for a typical row c, only D Dᵀ is a matrix product, and its rounding is
     relative to the variation between rows. So the result can be centred afterwards.
@@ -23,13 +24,17 @@ def precise_gram(features: Float[Tensor, "rows neurons"]) -> Kernel:
     padded = features.new_empty(rows + 1, features.shape[1])
     typical = torch.mean(features[:16], 0, out=padded[-1])
     torch.sub(features, typical, out=padded[:-1])
-    gram = features.new_empty(rows + 1, rows, dtype=widest_dtype(features.device))
+    products = features.new_zeros(rows + 1, rows)
     for strip in strips(rows):
-        block = padded[strip.start :] @ padded[strip].T
-        gram[strip, strip.start :] = block[:-1].T
-        gram[strip.start :, strip] = block
-    edge = gram[-1] + typical.to(gram.dtype).square().sum() / 2
+        torch.mm(padded[strip.start :], padded[strip].T, out=products[strip.start :, strip])
+    gram, typical = (part.to(widest_dtype(features.device)) for part in (products, typical))
+    edge = gram[-1] + (typical @ typical + shift) / 2
     return gram[:-1].add_(edge).add_(edge[:, None])
+
+
+def mirrored(lower: Kernel) -> Kernel:
+    """The symmetric matrix with this lower triangle."""
+    return lower.tril().add_(lower.tril(-1).T)
 
 
 def centre_kernel(kernel: Kernel, rounding: torch.dtype) -> Kernel:

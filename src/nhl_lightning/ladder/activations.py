@@ -33,6 +33,9 @@ class Activation:
 
     def linearised(self, preactivations: Tensor) -> Pointwise:
         """The map g ↦ σ'(h) g."""
+        if self.function is torch.relu:
+            # What autograd would call, without running the forward pass again.
+            return partial(_relu_backward, preactivations.detach())
         with torch.inference_mode(False), torch.enable_grad():
             # An inference tensor cannot join a graph, but its copy can.
             copied = preactivations.clone() if preactivations.is_inference() else preactivations
@@ -46,6 +49,11 @@ class Activation:
             return torch.autograd.grad(values, points, spread, retain_graph=True)[0]
 
         return pull
+
+
+def _relu_backward(preactivations: Tensor, gradients: Tensor) -> Tensor:
+    pulled: Tensor = torch.ops.aten.threshold_backward(gradients.detach(), preactivations, 0)
+    return pulled
 
 
 def _identity(values: Tensor) -> Tensor:

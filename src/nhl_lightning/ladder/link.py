@@ -32,40 +32,33 @@ class Link:
     @property
     def weight(self) -> Float[Tensor, "fan_out fan_in"]:
         """The effective weight A, as a new tensor."""
-        scaled = widened(self.matrix) * self.scale
-        return _times(_times(scaled, self.column_scale).T, self.row_scale).T
+        return self.weight_rows(slice(None))
 
     @cached_property
     def row_norms(self) -> Float[Tensor, " fan_out"]:
         """The norm of each row of A."""
-        norms = torch.linalg.vector_norm(_times(widened(self.matrix), self.column_scale), dim=1)
-        return _times(
+        norms = torch.linalg.vector_norm(times(widened(self.matrix), self.column_scale), dim=1)
+        return times(
             norms if self.row_scale is None else norms * self.row_scale.abs(), abs(self.scale)
         )
 
-    def only(self, outputs: slice) -> "Link":
-        """The map to some of the outputs."""
-        bias, rows = (None if t is None else t[outputs] for t in (self.bias, self.row_scale))
-        return Link(self.matrix[outputs], bias, self.scale, rows, self.column_scale)
-
-    def push(self, inputs: Float[Tensor, "rows fan_in"]) -> Float[Tensor, "rows fan_out"]:
-        """A u for each row, without the bias."""
-        product = self._product(_times(inputs, self.column_scale), self.matrix.T)
-        return _times(product, self.row_scale)
+    def weight_rows(self, outputs: slice) -> Float[Tensor, "outputs fan_in"]:
+        """Some rows of A, as a new tensor."""
+        scaled = times(widened(self.matrix[outputs]) * self.scale, self.column_scale)
+        return scaled if self.row_scale is None else scaled * self.row_scale[outputs, None]
 
     def pull(self, gradients: Float[Tensor, "rows fan_out"]) -> Float[Tensor, "rows fan_in"]:
         """Aᵀ g for each row."""
-        product = self._product(_times(gradients, self.row_scale), self.matrix)
-        return _times(product, self.column_scale)
-
-    def _product(self, rows: Tensor, matrix: Tensor) -> Tensor:
+        rows = times(gradients, self.row_scale)
         # `alpha` applies the scale without another pass over the result.
-        return torch.addmm(
-            rows.new_zeros(()), rows, matrix.to(rows.dtype), beta=0, alpha=self.scale
+        product = torch.addmm(
+            rows.new_zeros(()), rows, self.matrix.to(rows.dtype), beta=0, alpha=self.scale
         )
+        return times(product, self.column_scale)
 
 
-def _times(values: Tensor, factor: Tensor | float | None) -> Tensor:
+def times(values: Tensor, factor: Tensor | float | None) -> Tensor:
+    """The product, with no op where there is nothing to multiply by."""
     if factor is None or (isinstance(factor, float) and factor == 1):
         return values
     return values * factor

@@ -21,7 +21,7 @@ class NotApplicableError(Exception):
     """A quantity does not apply. The message says why, as a clause."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Baseline:
     """The little of the starting ladder that later measurements need."""
 
@@ -31,7 +31,14 @@ class Baseline:
     layers: dict[int, Layer]
     #: The centred tangent kernel, where it was asked for.
     tangent: Tensor | None = None
+    #: The targets of the last measurement and their kernels, so that the next need not form them.
+    targets: Tensor | None = None
+    target_kernels: dict[Hashable, CentredKernel | None] = field(default_factory=dict)
     _stacks: dict[tuple[int, ...], Centred] = field(default_factory=dict)
+
+    def may_know(self, targets: Tensor) -> bool:
+        """Whether only their values could tell these targets from the last ones."""
+        return self.targets is not None and _form(self.targets) == _form(targets)
 
     def centred(self, layers: tuple[int, ...]) -> Centred:
         """Kept, so that the start's Gram matrices are computed once."""
@@ -70,7 +77,8 @@ class Context:
     p: float = 2.0
     #: The layer numbers to report; None for all.
     layers: Sequence[int] | None = None
-    _kernels: dict[int, CentredKernel] = field(default_factory=dict)
+    #: Filled as needed. Contexts with the same targets may share it.
+    target_kernels: dict[Hashable, CentredKernel | None] = field(default_factory=dict)
     _spectra: dict[Rung, Tensor] = field(default_factory=dict)
 
     def chosen(self, layer: int) -> bool:
@@ -106,9 +114,12 @@ class Context:
         return _targets_for(self.targets, self.ladder, rung)
 
     def target_kernel(self, rung: Rung) -> CentredKernel | None:
-        if rung.tokens not in self._kernels and (targets := self.row_targets(rung)) is not None:
-            self._kernels[rung.tokens] = target_kernel(targets, rung.activations)
-        return self._kernels.get(rung.tokens)
+        like = rung.activations
+        key = rung.tokens, self.ladder.pools_tokens, like.shape[0], like.dtype
+        if key not in self.target_kernels:
+            targets = self.row_targets(rung)
+            self.target_kernels[key] = None if targets is None else target_kernel(targets, like)
+        return self.target_kernels[key]
 
     def with_targets(self) -> list[tuple[CentredKernel, Stack]]:
         if self.targets is None:
@@ -134,6 +145,10 @@ class Context:
         if self.ladder.shares_weights:
             raise NotApplicableError("its formula needs each layer to have weights of its own")
         return tangent_of(self.ladder)
+
+
+def _form(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _targets_for(targets: Tensor, ladder: Ladder, rung: Rung) -> Tensor | None:

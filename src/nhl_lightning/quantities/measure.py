@@ -1,6 +1,7 @@
 """From a module or a ladder to tagged scalars."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -75,7 +76,8 @@ def measure_ladder(
     )
 
 
-@torch.no_grad()
+# Most ops here are small, and inference mode spares each one autograd's bookkeeping.
+@torch.inference_mode()
 @full_precision()
 def compute(context: Context, names: Sequence[str]) -> Scalars:
     scalars = Scalars({}, {})
@@ -147,10 +149,8 @@ def _measured(
     prefix: str,
 ) -> dict[str, Tensor]:
     check_layers(layers, ladder.depth)
-    context = Context(ladder, p=p, layers=layers)
-    if targets is not None:
-        context.targets = _matched(as_tensor(targets, "targets").detach(), ladder)
-        checks = [*checks, *check_targets(context)]
+    given = None if targets is None else _matched(as_tensor(targets, "targets"), ladder)
+    context = Context(ladder, given, p=p, layers=layers)
     if baseline is not None:
         checks = [*checks, _same_inputs(ladder, baseline)]
         known = _BASELINES.setdefault(baseline, {})
@@ -158,9 +158,26 @@ def _measured(
             known[key] = baseline_of(baseline, names, layers)
         context.baseline = known[key]
         require_same_layers(ladder, context.baseline)
+    values = _settled(context, names, checks)
+    # Stacking makes ordinary tensors of them, which a caller may change in place.
+    ordinary = torch.stack(list(values.values())).unbind() if values else ()
+    return {f"{prefix}_{tag}": value for tag, value in zip(values, ordinary, strict=True)}
+
+
+def _settled(context: Context, names: Sequence[str], checks: list[Check]) -> dict[str, Tensor]:
+    """Compute and check. The targets' kernel is reused while a baseline meets the same targets."""
+    targets, baseline = context.targets, context.baseline
+    if targets is not None and baseline is not None and baseline.may_know(targets):
+        # Asking first whether they are the same would cost a second transfer to the host.
+        hopeful = replace(context, target_kernels=baseline.target_kernels)
+        values = compute(hopeful, names).values
+        if not any(settle(checks, [(baseline.targets != targets).any()])):
+            return values
     values = compute(context, names).values
-    settle(checks)
-    return {f"{prefix}_{tag}": value for tag, value in values.items()}
+    settle([*checks, *check_targets(context)])
+    if targets is not None and baseline is not None:
+        baseline.targets, baseline.target_kernels = targets.clone(), context.target_kernels
+    return values
 
 
 def _matched(targets: Tensor, ladder: Ladder) -> Tensor:
@@ -170,7 +187,7 @@ def _matched(targets: Tensor, ladder: Ladder) -> Tensor:
             f"`inputs` has {len(ladder.probe)} rows but `targets` has {rows}. "
             "Pass both from the same batch."
         )
-    return targets
+    return targets.detach()
 
 
 def _same_inputs(ladder: Ladder, baseline: Ladder) -> Check:

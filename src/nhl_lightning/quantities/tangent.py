@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from nhl_lightning.functional.precision import full_precision, widened
-from nhl_lightning.functional.tangent import Kernel, centre_kernel, precise_gram
+from nhl_lightning.functional.tangent import Kernel, centre_kernel, lower_gram, mirrored
 from nhl_lightning.ladder import Ladder, LadderError
 
 
@@ -44,18 +44,18 @@ def tangent_of(ladder: Ladder) -> Tangent:
     links = ladder.chain()
     gammas: list[Tensor] = []
     for gradients in output_gradients(ladder):
-        grams = [precise_gram(gradient) for gradient in gradients]
+        grams = [lower_gram(gradient) for gradient in gradients]
         gammas = [a.add_(b) for a, b in zip(gammas, grams, strict=True)] if gammas else grams
     outputs = len(links[-1].matrix)
-    terms = []
+    kernel, traces = torch.zeros_like(gammas[0]), []
     for layer, signal in enumerate((ladder.inputs, *ladder.activations)):
-        term = precise_gram(widened(signal)).div_(signal.shape[1] if layer else 1)
-        term.add_(links[layer].bias_lr)
+        fan_in = signal.shape[1] if layer else 1
+        term, scale = lower_gram(widened(signal), links[layer].bias_lr * fan_in), 1 / fan_in
         if layer < len(gammas):
-            term.mul_(gammas[layer]).mul_(ladder.widths[layer] / outputs)
-        terms.append(term)
-    traces = torch.stack([term.diagonal().sum() for term in terms])
-    return Tangent(sum(terms[1:], terms[0]), traces, ladder.activations[0].dtype)
+            term, scale = term.mul_(gammas[layer]), scale * ladder.widths[layer] / outputs
+        kernel.add_(term, alpha=scale)
+        traces.append(term.diagonal().sum() * scale)
+    return Tangent(mirrored(kernel), torch.stack(traces), ladder.activations[0].dtype)
 
 
 def output_gradients(ladder: Ladder) -> Iterator[list[Float[Tensor, "rows neurons"]]]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nhl_lightning.ladder import Link
+from nhl_lightning.ladder.link import times
 from nhl_lightning.reader import axis as axes
 from nhl_lightning.reader import ops
 from nhl_lightning.reader.affine import Affine, NotPerFeatureError, constant, then
@@ -50,7 +51,7 @@ def _cut(labels: Labels, layers: list[Dense], tail: Tail) -> Cut:
     if rescale.gains is not None:
         outgoing = outgoing.times(rescale.gains)
     links.append(_link(readout, incoming, outgoing))
-    values = logits.features() * rescale.scale * (1 if rescale.gains is None else rescale.gains)
+    values = times(times(logits.features(), rescale.scale), rescale.gains)
     front = [node.name for node in labels.before([start.node]) if node.name]
     if telling := sorted(set(front) - ops.RESHAPES - ops.PERMUTATIONS - {"_to_copy"}):
         listed = ", ".join(f"`{name}`" for name in telling)

@@ -3,7 +3,7 @@
 import inspect
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -71,27 +71,37 @@ def forked_generators(device: torch.device) -> Iterator[None]:
 @contextmanager
 def undisturbed(modules: list[nn.Module], device: torch.device) -> Iterator[None]:
     """Evaluate eagerly, in eval mode and full precision, and restore everything afterwards."""
-    with ExitStack() as stack:
+    restorers = [_restorer(module) for module in modules]
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    try:
         for module in modules:
-            stack.callback(_restorer(module))
-            # Not `eval()`: users override `train`, and `train()` would thaw a frozen BatchNorm.
-            if module.training:
-                module.training = False
-        fast_path = torch.backends.mha.get_fastpath_enabled()
-        stack.callback(torch.backends.mha.set_fastpath_enabled, fast_path)
+            _set_training(module, False)
         torch.backends.mha.set_fastpath_enabled(False)
-        for context in (
+        with (
             torch.inference_mode(False),
             forked_generators(device),
             full_precision(),
             exact_convolutions(),
             sdpa_kernel(SDPBackend.MATH),
             torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
+            torch.no_grad(),
+            # A dispatch mode would otherwise switch compilation off for this model for good.
+            torch.compiler.set_stance("force_eager"),
         ):
-            stack.enter_context(context)
-        # A dispatch mode would otherwise switch compilation off for this model for good.
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+        for restore in restorers:
+            restore()
+
+
+def _set_training(module: nn.Module, training: bool) -> None:
+    """Not `eval()`: users override `train`, and `train()` would thaw a frozen BatchNorm."""
+    if "training" in vars(module):
+        vars(module)["training"] = training
+    else:
+        # Scripted and compiled modules keep the flag outside their own attributes.
+        module.training = training
 
 
 def _restorer(module: nn.Module) -> Callable[[], None]:
@@ -110,8 +120,6 @@ def _restorer(module: nn.Module) -> Callable[[], None]:
                 module._buffers[name] = buffer
         for items, length in lengths:
             del items[length:]
-        # Scripted and compiled modules keep the flag outside their own attributes.
-        if module.training != training:
-            module.training = training
+        _set_training(module, training)
 
     return restore
