@@ -32,10 +32,15 @@ def _from_first_row(features: Tensor | Sequence[Tensor]) -> Tensor:
     # rounding of their mean is as large as the variation.
     if isinstance(features, Tensor):
         return features - features[0]
-    stack = features[0].new_empty(len(features), *features[0].shape)
+    stack = staggered(features[0], len(features), *features[0].shape)
     for layer, shifted in zip(features, stack.unbind(), strict=True):
         torch.sub(layer, layer[0], out=shifted)
     return stack
+
+
+def staggered(like: Tensor, *shape: int) -> Tensor:
+    """An empty tensor with a gap after each row: rows 2ᵏ bytes apart compete for the cache."""
+    return like.new_empty(*shape[:-1], shape[-1] + 16)[..., : shape[-1]]
 
 
 def strips(rows: int) -> list[slice]:
@@ -56,6 +61,15 @@ def _pack(blocks: list[Tensor]) -> Tensor:
     for block in blocks[:-1]:
         block[..., block.shape[-1] :, :].mul_(2**0.5)
     return torch.cat([block.flatten(-2) for block in blocks], -1)
+
+
+def _diagonal(packed: Tensor, rows: int) -> Tensor:
+    pieces, start = [], 0
+    for part in strips(rows):
+        width = part.stop - part.start
+        pieces.append(packed[..., start : start + width**2 : width + 1])
+        start += width * (rows - part.start)
+    return torch.cat(pieces, -1)
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
@@ -122,7 +136,7 @@ class Centred(CentredKernel):
             first = features.detach()[0]
         else:
             floor, first = rounding_floor(features[0].dtype), torch.stack([x[0] for x in features])
-        shifted = _from_first_row(features)
+        self._floor, shifted = floor, _from_first_row(features)
         offset = shifted.mean(-2)
         centred = shifted.sub_(offset.unsqueeze(-2))
         # Each column sums to zero, so the largest value is within a factor n of the largest size.
@@ -131,9 +145,18 @@ class Centred(CentredKernel):
         self.features: Float[Tensor, "*layers rows neurons"]
         self.features = centred.div_(self._unit[..., None, None])
         self.rows, self.neurons = centred.shape[-2:]
-        self.diagonal = torch.linalg.vector_norm(centred, dim=-1).square()
+
+    @cached_property
+    def diagonal(self) -> Float[Tensor, "*layers rows"]:  # type: ignore[override]
+        if self.has_gram:
+            return _diagonal(self.gram, self.rows)
+        norms: Tensor = torch.linalg.vector_norm(self.features, dim=-1)
+        return norms.square()
+
+    @cached_property
+    def varies(self) -> Bool[Tensor, " *layers"]:  # type: ignore[override]
         size = (self._mean / self._unit.unsqueeze(-1)).square().sum(-1)
-        self.varies = self.trace > size * (self.rows * floor**2)
+        return self.trace > size * (self.rows * self._floor**2)
 
     @property
     def mean_square(self) -> PerLayer:

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from nhl_lightning.functional.centred import CentredKernel, Scalar, strips
+from nhl_lightning.functional.centred import CentredKernel, Scalar, staggered, strips
 from nhl_lightning.functional.precision import rounding_floor, widest_dtype
 
 Kernel = Float[Tensor, "rows rows"]
@@ -21,20 +21,22 @@ def lower_gram(features: Float[Tensor, "rows neurons"], shift: float = 0.0) -> K
     """
     rows = features.shape[0]
     # A last row of c gives D c in the same product.
-    padded = features.new_empty(rows + 1, features.shape[1])
+    padded = staggered(features, rows + 1, features.shape[1])
     typical = torch.mean(features[:16], 0, out=padded[-1])
     torch.sub(features, typical, out=padded[:-1])
-    products = features.new_zeros(rows + 1, rows)
+    products = features.new_zeros(rows + 1, rows + 16)[:, :rows]
     for strip in strips(rows):
         torch.mm(padded[strip.start :], padded[strip].T, out=products[strip.start :, strip])
-    gram, typical = (part.to(widest_dtype(features.device)) for part in (products, typical))
-    edge = gram[-1] + (typical @ typical + shift) / 2
+    gram = products.to(widest_dtype(features.device))
+    edge = gram[-1].add(typical.square().sum(dtype=gram.dtype) + shift, alpha=0.5)
     return gram[:-1].add_(edge).add_(edge[:, None])
 
 
 def mirrored(lower: Kernel) -> Kernel:
-    """The symmetric matrix with this lower triangle."""
-    return lower.tril().add_(lower.tril(-1).T)
+    """Fill in, in place, what `lower_gram` leaves out."""
+    for strip in strips(len(lower))[:-1]:
+        lower[strip, strip.stop :] = lower[strip.stop :, strip].T
+    return lower
 
 
 def centre_kernel(kernel: Kernel, rounding: torch.dtype) -> Kernel:
