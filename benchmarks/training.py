@@ -4,6 +4,9 @@ import copy
 import logging
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import median
 
 import lightning as L
 import torch
@@ -31,29 +34,39 @@ class Classifier(L.LightningModule):
 
 
 class Clocked(NHLMonitor):
-    """Adds up the time in the monitor's hooks, and all of the first step, which it listens to.
+    """Adds up the time in the monitor's hooks, and what it adds to the step that it listens to.
 
     Two whole fits differ by several percent on their own, which would drown the monitor's share.
     """
 
-    seconds = 0.0
+    def __init__(self, **options) -> None:
+        super().__init__(**options)
+        self._in_hooks, self._since = 0.0, 0.0
+        self._steps: list[float] = []
+
+    @property
+    def seconds(self) -> float:
+        return self._in_hooks + max(0.0, self._steps[0] - median(self._steps))
+
+    @contextmanager
+    def _clock(self, device: torch.device) -> Iterator[None]:
+        start = now(device)
+        yield
+        self._since = now(device)
+        self._in_hooks += self._since - start
 
     def on_train_batch_start(self, trainer: L.Trainer, model: L.LightningModule, *rest) -> None:
-        self.seconds -= now(model.device)
-        super().on_train_batch_start(trainer, model, *rest)
-        if trainer.global_step > 0:
-            self.seconds += now(model.device)
+        with self._clock(model.device):
+            super().on_train_batch_start(trainer, model, *rest)
 
     def on_train_batch_end(self, trainer: L.Trainer, model: L.LightningModule, *rest) -> None:
-        if trainer.global_step > 1:
-            self.seconds -= now(model.device)
-        super().on_train_batch_end(trainer, model, *rest)
-        self.seconds += now(model.device)
+        self._steps.append(now(model.device) - self._since)
+        with self._clock(model.device):
+            super().on_train_batch_end(trainer, model, *rest)
 
     def on_train_end(self, trainer: L.Trainer, model: L.LightningModule) -> None:
-        self.seconds -= now(model.device)
-        super().on_train_end(trainer, model)
-        self.seconds += now(model.device)
+        with self._clock(model.device):
+            super().on_train_end(trainer, model)
 
 
 def whole_fit(width: int, steps: int, device: torch.device) -> None:

@@ -23,3 +23,12 @@ def test_names_and_callables():
     assert as_activation(torch.nn.PReLU())(-torch.ones(1)) == -0.25
     with pytest.raises(ValueError, match=r"'rleu'.*relu, identity"):
         as_activation("rleu")
+
+
+@pytest.mark.parametrize("activation", CATALOGUE.values(), ids=CATALOGUE)
+def test_derivatives_are_autograds(activation):
+    points = torch.tensor([-2.0, -0.0, 0.0, 1e-30, 0.5, 7.0], requires_grad=True)
+    (expected,) = torch.autograd.grad(activation(points).sum(), points)
+    found = activation.derivative(points)
+    assert found.equal(expected)
+    assert not found.requires_grad

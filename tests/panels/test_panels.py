@@ -13,6 +13,7 @@ from nhl_lightning import MeanFieldMLP, NHLMonitor, read_ladder
 from nhl_lightning.functional.alignment import chance_alignment, target_kernel
 from nhl_lightning.functional.centred import Centred
 from nhl_lightning.limits.finite_width import distances_from_limit
+from nhl_lightning.panels import overview
 from nhl_lightning.panels.history import History
 from nhl_lightning.panels.pictures import layer_pictures
 from nhl_lightning.quantities.context import Context
@@ -73,6 +74,25 @@ def test_the_history_keeps_the_first_the_latest_and_even_steps_between():
         assert len(set(np.diff(history.steps[:-1]))) <= 1
     assert 64 <= len(history.steps) <= 129
     assert history.curves("drift") == {"layer_1": history.steps}
+
+
+def test_a_layer_has_the_legends_colour_in_every_plot_of_the_overview(monkeypatch):
+    monkeypatch.setattr(overview, "rendered", lambda figure: figure)
+    history = History()
+    tags = ["drift/layer_2", "drift/layer_10", "group_norm/layer_1", "group_norm/layer_10"]
+    history.add(0, dict.fromkeys([*tags, "complexity/upper", "bracket/lower"], 1.0))
+    figure = overview.overview(history, "title")
+    (legend,) = figure.legends
+    labels = [text.get_text() for text in legend.get_texts()]
+    colours = dict(zip(labels, (line.get_color() for line in legend.get_lines()), strict=True))
+    assert labels == ["layer 1", "layer 2", "layer 10"]
+    assert len(set(colours.values())) == 3
+    lines = [line for axes in figure.axes[:2] for line in axes.lines]
+    assert [line.get_color() for line in lines] == [colours[line.get_label()] for line in lines]
+    assert [text.get_text() for text in figure.axes[2].get_legend().get_texts()] == [
+        "upper",
+        "lower",
+    ]
 
 
 def test_chance_is_the_mean_alignment_with_shuffled_targets():

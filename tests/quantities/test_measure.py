@@ -57,7 +57,46 @@ def test_the_largest_probe():
     assert found["nhl_alignment/layer_1"] == pytest.approx(expected, 1e-5)
 
 
+@pytest.mark.parametrize("rows", [4, 47, 48, 95, 96, 97, 144, 257, 1153])
+@pytest.mark.parametrize("widths", [(300, 300), (300, 40)])
+def test_every_way_that_the_rows_fall_into_strips(rows, widths):
+    net, x, y = MLP(widths), data(rows)[0], torch.arange(rows) % 2
+    baseline, start = read_ladder(net, x), net.mean_field()
+    net.fc1.weight.data += torch.randn(300, 5)
+    expected = oracle.scalars(x, y, *net.mean_field(), start)
+    oracle.assert_scalars(measure(net, x, y, baseline=baseline), expected)
+
+
 X, Y = data()
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float32])
+def test_one_baseline_serves_targets_that_change(dtype):
+    net, labels = MLP(), Y.numpy().astype(dtype)
+    baseline, weights = read_ladder(net, X), net.mean_field()
+    # A write through NumPy leaves no mark on the tensor.
+    shared = torch.from_numpy(labels)
+    for changed, targets in [(0, shared), (0, shared), (9, shared), (0, X[:, :2]), (20, shared)]:
+        labels[:changed] = 1
+        found = measure(net, X, targets, baseline=baseline)
+        oracle.assert_scalars(found, oracle.scalars(X, targets, *weights, weights))
+
+
+def test_refused_targets_leave_nothing_on_the_baseline():
+    net, targets = MLP(), X[:, :1]
+    baseline, weights = read_ladder(net, X), net.mean_field()
+    measure(net, X, targets, baseline=baseline, quantities="complexity")
+    with pytest.raises(ValueError, match="not finite"):
+        measure(net, X, targets / 0, baseline=baseline)
+    found = measure(net, X, targets, baseline=baseline)
+    oracle.assert_scalars(found, oracle.scalars(X, targets, *weights, weights))
+
+
+def test_results_and_ladders_stay_ordinary_tensors():
+    ladder = read_ladder(MLP(), X)
+    found = measure_ladder(ladder, Y, baseline=ladder, quantities="all")
+    tensors = [*found.values(), *ladder.activations, *ladder.weights, ladder.outputs]
+    assert not any(tensor.is_inference() for tensor in tensors)
 
 
 @pytest.mark.parametrize(
@@ -84,12 +123,16 @@ def test_bad_input(arguments, message):
 
 
 @pytest.mark.parametrize("residual", [False, True])
-def test_one_small_transfer(residual):
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_one_small_transfer(residual, earlier):
     net = MLP()
     model = (lambda x: net(x) + x[:, :3]) if residual else net
     baseline = read_ladder(model, X)
+    options = {"baseline": baseline, "quantities": ["default", "tangent", "bracket"]}
+    for _ in range(earlier):
+        measure(model, X, Y, **options)
     with Syncs() as syncs:
-        measure(model, X, Y, baseline=baseline, quantities=["default", "tangent", "bracket"])
+        measure(model, X, Y, **options)
     assert (
         [name for name, size in syncs.calls if size < 50]
         == ["tolist"] * len(syncs.calls)

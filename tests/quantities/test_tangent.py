@@ -26,7 +26,7 @@ def test_against_the_jacobian(activation, trained_biases, outputs):
     net.biases.requires_grad_(trained_biases)
     rates = {"weights.0": 12, "weights.1": 12 * 9, "weights.2": 9 * 7, "weights.3": 7}
     rates |= {"biases.0": 12, "biases.1": 9, "biases.2": 7} if trained_biases else {}
-    x, y = data(70)[0].double(), data(70)[1]
+    x, y = data(150)[0].double(), data(150)[1]
     baseline, start = read_ladder(net, x), sum(jacobian_terms(net, x, rates).values())
     net.weights[1].data += torch.randn(9, 12)
     terms = jacobian_terms(net, x, rates)

@@ -163,8 +163,9 @@ class Session:
             (result.numbers if result else {}, failure and repr(failure), reporter.summary)
         )
         self.summary, self._published = summary or self.summary, True
-        for tag, value in reporter.tagged(numbers).items():
-            trainer.callback_metrics[tag] = torch.tensor(value)
+        # In one call, since each look at `callback_metrics` makes Lightning gather its own.
+        tensors = {tag: torch.tensor(value) for tag, value in numbers.items()}
+        trainer.callback_metrics.update(reporter.tagged(tensors))
         if text:
             self._fail(failure or RuntimeError(f"NHLMonitor failed on rank 0: {text}"))
         return result

@@ -41,12 +41,11 @@ def distances_from_limit(ladder: Ladder) -> list[float]:
 
 
 def _looks_gaussian(link: Link) -> bool:
-    weight = link.weight
-    sample = weight[: max(1, _MOST_WEIGHTS // link.fan_in)]
+    sample = link.weight_rows(slice(max(1, _MOST_WEIGHTS // link.fan_in)))
     if sample.numel() < _FEWEST_WEIGHTS or not _has_gaussian_moments(sample):
         return False
     # Orthogonal weights have Gaussian entries too, but rows or columns of equal norm.
-    rows, columns = link.row_norms.square(), weight.square().sum(0)
+    rows, columns = link.row_norms.square(), link.weight.square_().sum(0)
     if not (_is_chi_squared(rows, len(columns)) and _is_chi_squared(columns, len(rows))):
         return False
     bias = link.bias
@@ -56,11 +55,13 @@ def _looks_gaussian(link: Link) -> bool:
 
 def _has_gaussian_moments(values: Tensor) -> bool:
     standard = values / _rms(values)
-    # The Hermite polynomials of degrees 1, 3 and 4, with their variances.
-    polynomials = ((standard, 1), (standard**3 - 3 * standard, 6), (standard**4 - 3, 24))
+    squares = standard.square()
+    first, third, fourth = (float(v.mean()) for v in (standard, squares * standard, squares**2))
+    # The means of the Hermite polynomials of degrees 1, 3 and 4, with their variances.
+    polynomials = ((first, 1), (third - 3 * first, 6), (fourth - 3, 24))
     return all(
-        abs(float(polynomial.mean())) < _TOLERANCE * (variance / values.numel()) ** 0.5
-        for polynomial, variance in polynomials
+        abs(mean) < _TOLERANCE * (variance / values.numel()) ** 0.5
+        for mean, variance in polynomials
     )
 
 

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 # TensorBoard's cards show 300 × 210 pixels, and garble the text of a picture that they must shrink.
 _CANVAS = (300, 208)
 _SIDE, _MARGIN, _LINE = 192, 8, 14
-# A heat map is one byte a pixel, which is several times quicker to encode than RGB. Its palette
-# has greys from white to `_BLACK` for the text, and then `_SHADES` on each side of zero.
-_BLACK, _SHADES = 31, 63
+# Pictures use small palettes, since TensorBoard takes a checksum of each byte in Python. A heat
+# map's has greys from white to `_BLACK` for the text, and then `_SHADES` on each side of zero.
+_BLACK, _SHADES = 15, 16
 
 
 def heat_map(kernel: NDArray[np.float64], layer: int, step: int, is_sorted: bool) -> Image:
@@ -69,7 +69,8 @@ def rendered(figure: "Figure") -> Image:
 
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
-    return PIL.Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+    pixels = PIL.Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+    return pixels.quantize(method=PIL.Image.Quantize.FASTOCTREE)
 
 
 def _coloured(levels: NDArray[np.float64], size: tuple[int, int]) -> Image:

@@ -84,7 +84,8 @@ def _label(axes: "Axes", title: str, label: str) -> None:
 def _plot_bounds(axes: "Axes", steps: list[int], curves: Curves) -> None:
     for (part, values), dashes in zip(curves.items(), _DASHES, strict=False):
         _plot(axes, steps, values, part, color="black", linestyle=dashes)
-    axes.legend(fontsize="small")
+    if len(curves) > 1:
+        axes.legend(fontsize="small")
 
 
 def _plot(axes: "Axes", steps: list[int], values: list[float], part: str, **style: Any) -> "Line2D":

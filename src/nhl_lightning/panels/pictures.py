@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nhl_lightning.functional.centred import Centred
-from nhl_lightning.functional.precision import full_precision
+from nhl_lightning.functional.precision import frobenius_norm, full_precision
 from nhl_lightning.panels import drawing
 from nhl_lightning.panels.writer import Histogram, Panel
 from nhl_lightning.quantities.context import Context
@@ -17,7 +17,7 @@ _HEAT_MAP_ROWS = 96
 _BINS = 64
 
 
-@torch.no_grad()
+@torch.inference_mode()
 @full_precision()
 def layer_pictures(context: Context, names: Sequence[str], step: int) -> dict[str, Panel]:
     """By "quantity/part". A layer whose values are not finite has none."""
@@ -59,7 +59,7 @@ def _sorted_kernels(centred: Centred, targets: Tensor | None) -> Tensor:
     rows = torch.arange(count, device=centred.features.device) * centred.rows // count
     if targets is not None:
         rows = _sort_key(targets.to(rows.device)).argsort(stable=True)[rows]
-    features = centred.features.index_select(1, rows)
+    features = centred.features[:, rows]
     kernels = features @ features.mT / centred.diagonal.mean(1)[:, None, None]
     return kernels.where(centred.varies[:, None, None], 0.0)
 
@@ -77,7 +77,7 @@ def _binned(values: Tensor) -> Tensor:
     position = (values - low).mul_(_BINS / (high - low)).nan_to_num_(0).clamp_(0, _BINS - 1)
     bins = position.flatten().long()
     counts = bins.new_zeros(_BINS).scatter_add_(0, bins, bins.new_ones(()).expand_as(bins))
-    return torch.cat([torch.stack([low, high, values.sum(), values.square().sum()]), counts])
+    return torch.cat([torch.stack([low, high, values.sum(), frobenius_norm(values) ** 2]), counts])
 
 
 def _bars(binned: NDArray[np.float64]) -> Histogram:

@@ -36,10 +36,6 @@ class Baseline:
     target_kernels: dict[Hashable, CentredKernel | None] = field(default_factory=dict)
     _stacks: dict[tuple[int, ...], Centred] = field(default_factory=dict)
 
-    def may_know(self, targets: Tensor) -> bool:
-        """Whether only their values could tell these targets from the last ones."""
-        return self.targets is not None and _form(self.targets) == _form(targets)
-
     def centred(self, layers: tuple[int, ...]) -> Centred:
         """Kept, so that the start's Gram matrices are computed once."""
         if layers not in self._stacks:
@@ -145,10 +141,6 @@ class Context:
         if self.ladder.shares_weights:
             raise NotApplicableError("its formula needs each layer to have weights of its own")
         return tangent_of(self.ladder)
-
-
-def _form(tensor: Tensor) -> Hashable:
-    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _targets_for(targets: Tensor, ladder: Ladder, rung: Rung) -> Tensor | None:

@@ -167,17 +167,29 @@ def _measured(
 def _settled(context: Context, names: Sequence[str], checks: list[Check]) -> dict[str, Tensor]:
     """Compute and check. The targets' kernel is reused while a baseline meets the same targets."""
     targets, baseline = context.targets, context.baseline
-    if targets is not None and baseline is not None and baseline.may_know(targets):
+    if targets is None or baseline is None:
+        return _checked(context, names, checks)
+    if (last := baseline.targets) is not None and _form(last) == _form(targets):
         # Asking first whether they are the same would cost a second transfer to the host.
-        hopeful = replace(context, target_kernels=baseline.target_kernels)
+        hopeful = replace(context, target_kernels=dict(baseline.target_kernels))
+        differ = (targets != last).any().to(context.ladder.probe.device)
         values = compute(hopeful, names).values
-        if not any(settle(checks, [(baseline.targets != targets).any()])):
+        if not any(settle(checks, [differ])):
+            baseline.target_kernels = hopeful.target_kernels
             return values
+    values = _checked(context, names, checks)
+    baseline.targets, baseline.target_kernels = targets.clone(), context.target_kernels
+    return values
+
+
+def _checked(context: Context, names: Sequence[str], checks: list[Check]) -> dict[str, Tensor]:
     values = compute(context, names).values
     settle([*checks, *check_targets(context)])
-    if targets is not None and baseline is not None:
-        baseline.targets, baseline.target_kernels = targets.clone(), context.target_kernels
     return values
+
+
+def _form(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _matched(targets: Tensor, ladder: Ladder) -> Tensor:
