@@ -18,7 +18,7 @@ from nhl_lightning.callbacks.weights import copy_weights
 from nhl_lightning.functional.precision import moved
 from nhl_lightning.ladder import LadderError
 from nhl_lightning.panels.markdown import literal
-from nhl_lightning.quantities.measure import check_layers
+from nhl_lightning.quantities.arguments import check_layers
 from nhl_lightning.reader.checks import settle
 from nhl_lightning.reader.guard import has_lazy_layers, modules_of
 from nhl_lightning.reader.read import read

@@ -22,8 +22,9 @@ from nhl_lightning.panels.markdown import literal, number
 from nhl_lightning.panels.overview import overview
 from nhl_lightning.panels.pictures import layer_pictures
 from nhl_lightning.panels.writer import Panel, takes_panels, write_panels
+from nhl_lightning.quantities.arguments import require_same_layers
 from nhl_lightning.quantities.context import Baseline, Context
-from nhl_lightning.quantities.measure import baseline_of, compute, require_same_layers
+from nhl_lightning.quantities.measure import baseline_of, compute
 from nhl_lightning.reader.checks import settle
 from nhl_lightning.reader.read import Reading, read
 

@@ -7,7 +7,7 @@ from numbers import Integral
 from nhl_lightning.callbacks.batches import Target
 from nhl_lightning.callbacks.probes import Probe
 from nhl_lightning.functional.norms import check_p
-from nhl_lightning.quantities.measure import check_layers
+from nhl_lightning.quantities.arguments import check_layers
 from nhl_lightning.reader.probe import MAX_ROWS
 
 

@@ -6,19 +6,23 @@ A leading axis may list several layers, which then cost one call of each op.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import pairwise
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from nhl_lightning.functional.precision import rounding_floor, widened, widest_dtype
+from nhl_lightning.functional.symmetric import (
+    dot,
+    pack,
+    packed_diagonal,
+    packed_gram,
+    staggered,
+    strips,
+)
 
 Scalar = Float[Tensor, ""]
 PerLayer = Float[Tensor, " *layers"]
-
-_PIECE = 2**17
-_TILE = 48
 
 
 def centre(features: Float[Tensor, "rows neurons"]) -> Float[Tensor, "rows neurons"]:
@@ -36,48 +40,6 @@ def _from_first_row(features: Tensor | Sequence[Tensor]) -> Tensor:
     for layer, shifted in zip(features, stack.unbind(), strict=True):
         torch.sub(layer, layer[0], out=shifted)
     return stack
-
-
-def staggered(like: Tensor, *shape: int) -> Tensor:
-    """An empty tensor with a gap after each row: rows 2ᵏ bytes apart compete for the cache."""
-    return like.new_empty(*shape[:-1], shape[-1] + 16)[..., : shape[-1]]
-
-
-def strips(rows: int) -> list[slice]:
-    """Column ranges of a symmetric matrix; each is computed from the diagonal down only."""
-    # Multiples of 48 fill BLAS's tiles, and the first strip takes what is left over.
-    width = _TILE * max(1, round(rows / (16 * _TILE)))
-    edges = [0, *range(width + rows % width, rows, width), rows]
-    return [slice(left, right) for left, right in pairwise(edges)]
-
-
-def _packed(matrix: Tensor) -> Tensor:
-    """M Mᵀ as a vector with the same inner products, for a little over half the arithmetic."""
-    parts = strips(matrix.shape[-2])
-    return _pack([matrix[..., part.start :, :] @ matrix[..., part, :].mT for part in parts])
-
-
-def _pack(blocks: list[Tensor]) -> Tensor:
-    for block in blocks[:-1]:
-        block[..., block.shape[-1] :, :].mul_(2**0.5)
-    return torch.cat([block.flatten(-2) for block in blocks], -1)
-
-
-def _diagonal(packed: Tensor, rows: int) -> Tensor:
-    pieces, start = [], 0
-    for part in strips(rows):
-        width = part.stop - part.start
-        pieces.append(packed[..., start : start + width**2 : width + 1])
-        start += width * (rows - part.start)
-    return torch.cat(pieces, -1)
-
-
-def _dot(a: Tensor, b: Tensor) -> Tensor:
-    """Along the last axis; on a CPU, in pieces that fit the cache. BLAS's would lose digits."""
-    if a.shape[-1] <= _PIECE or a.device.type != "cpu":
-        return (a * b).sum(-1)
-    pieces = zip(a.split(_PIECE, -1), b.split(_PIECE, -1), strict=True)
-    return torch.stack([(x * y).sum(-1) for x, y in pieces]).sum(0)
 
 
 class CentredKernel(ABC):
@@ -149,7 +111,7 @@ class Centred(CentredKernel):
     @cached_property
     def diagonal(self) -> Float[Tensor, "*layers rows"]:  # type: ignore[override]
         if self.has_gram:
-            return _diagonal(self.gram, self.rows)
+            return packed_diagonal(self.gram, self.rows)
         norms: Tensor = torch.linalg.vector_norm(self.features, dim=-1)
         return norms.square()
 
@@ -174,12 +136,12 @@ class Centred(CentredKernel):
 
     @cached_property
     def gram(self) -> Tensor:
-        return _packed(self.features)
+        return packed_gram(self.features)
 
     @cached_property
     def energy(self) -> PerLayer:
-        packed = self.gram if self.uses_gram else _packed(self.features.mT)
-        return _dot(packed, packed)
+        packed = self.gram if self.uses_gram else packed_gram(self.features.mT)
+        return dot(packed, packed)
 
     def inner(self, other: "Centred") -> PerLayer:
         """Over pairs of rows or pairs of neurons, whichever takes less arithmetic."""
@@ -188,7 +150,7 @@ class Centred(CentredKernel):
         over_neurons = 2 * self.neurons * other.neurons + sum(width**2 for width in pending)
         # The margin favours Gram matrices, because a baseline's is reused.
         if over_rows <= 1.25 * over_neurons:
-            return _dot(self.gram, other.gram)
+            return dot(self.gram, other.gram)
         dtype = torch.promote_types(self.features.dtype, other.features.dtype)
         return (self.features.to(dtype).mT @ other.features.to(dtype)).square().sum((-2, -1))
 
@@ -218,7 +180,7 @@ class Classes(CentredKernel):
 
     def inner(self, other: Centred) -> PerLayer:
         if other.uses_gram:
-            return _dot(self._pairs, other.gram)
+            return dot(self._pairs, other.gram)
         # The squared norm of each class's summed features, which needs no n × n matrix.
         # `index_add_` adds one row after another, which would cost float32 two digits.
         features = other.features.to(widest_dtype(other.features.device), copy=True)
@@ -235,4 +197,4 @@ class Classes(CentredKernel):
         # Floats compare faster, and these whole numbers are far below 2²⁴.
         index = self._index.to(self.diagonal.dtype)
         differences = [index[part.start :, None] - index[part] for part in strips(self.rows)]
-        return _pack([block.eq_(0) for block in differences])
+        return pack([block.eq_(0) for block in differences])

@@ -6,8 +6,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from nhl_lightning.functional.centred import CentredKernel, Scalar, staggered, strips
+from nhl_lightning.functional.centred import CentredKernel, Scalar
 from nhl_lightning.functional.precision import rounding_floor, widest_dtype
+from nhl_lightning.functional.symmetric import staggered, strips
 
 Kernel = Float[Tensor, "rows rows"]
 
@@ -24,7 +25,7 @@ def lower_gram(features: Float[Tensor, "rows neurons"], shift: float = 0.0) -> K
     padded = staggered(features, rows + 1, features.shape[1])
     typical = torch.mean(features[:16], 0, out=padded[-1])
     torch.sub(features, typical, out=padded[:-1])
-    products = features.new_zeros(rows + 1, rows + 16)[:, :rows]
+    products = staggered(features, rows + 1, rows).zero_()
     for strip in strips(rows):
         torch.mm(padded[strip.start :], padded[strip].T, out=products[strip.start :, strip])
     gram = products.to(widest_dtype(features.device))

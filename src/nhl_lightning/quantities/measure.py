@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -14,12 +13,19 @@ from nhl_lightning.functional.norms import check_p
 from nhl_lightning.functional.precision import full_precision
 from nhl_lightning.ladder import Ladder
 from nhl_lightning.ladder.ladder import Layer
+from nhl_lightning.quantities.arguments import (
+    check_layers,
+    check_same_inputs,
+    check_targets,
+    matched_targets,
+    require_same_layers,
+    shapes_of,
+)
 from nhl_lightning.quantities.context import Baseline, Context, NotApplicableError
 from nhl_lightning.quantities.table import TABLE, select
 from nhl_lightning.quantities.tangent import tangent_of
-from nhl_lightning.reader.checks import Check, check_finite, settle
+from nhl_lightning.reader.checks import Check, settle
 from nhl_lightning.reader.guard import Model
-from nhl_lightning.reader.probe import not_finite_error
 from nhl_lightning.reader.read import read
 
 # So that measuring many times against one ladder computes its kernels once.
@@ -99,43 +105,7 @@ def compute(context: Context, names: Sequence[str]) -> Scalars:
 def baseline_of(ladder: Ladder, names: Sequence[str], layers: Sequence[int] | None) -> Baseline:
     wanted = "tangent" in names and ladder.links and not ladder.shares_weights
     chosen: dict[int, Layer] = dict(Context(ladder, layers=layers).rungs())
-    return Baseline(_shapes(ladder), chosen, tangent_of(ladder).centred if wanted else None)
-
-
-def _shapes(ladder: Ladder) -> list[list[int]]:
-    return [list(rung.activations.shape) for rung in ladder.rungs]
-
-
-def check_layers(layers: Sequence[int] | None, depth: int | None = None) -> None:
-    """Raise unless `layers` is None or lists layer numbers, from 1 to `depth` if that is known."""
-    if layers is None:
-        return
-    listed = list(layers) if hasattr(layers, "__iter__") else []
-    if not listed or not all(isinstance(n, Integral) and 1 <= n <= (depth or n) for n in listed):
-        span = f"from 1 to {depth}" if depth else "counted from 1"
-        raise ValueError(f"`layers` is {layers!r}. Pass a list of layer numbers {span}.")
-
-
-def check_targets(context: Context) -> list[Check]:
-    """Fails on NaN, on inf, and on several columns of integers that are not indicators."""
-    targets = context.row_targets(context.ladder.rungs[-1])
-    if context.targets is None or targets is None or not targets.is_floating_point():
-        return []
-    error = not_finite_error("targets")
-    if not context.targets.is_floating_point():
-        error = ValueError(
-            f"`targets` has {targets.shape[1]} columns of integers that are not all 0 or 1. "
-            "Pass one column of classes, or floats for regression."
-        )
-    return [check_finite(targets.to(context.ladder.activations[0]), error)]
-
-
-def require_same_layers(ladder: Ladder, baseline: Baseline) -> None:
-    if _shapes(ladder) != baseline.shapes:
-        raise ValueError(
-            f"The hidden layers have [rows, width] {_shapes(ladder)} but those of `baseline` "
-            f"have {baseline.shapes}. Take the baseline from the same model and inputs."
-        )
+    return Baseline(shapes_of(ladder), chosen, tangent_of(ladder).centred if wanted else None)
 
 
 def _measured(
@@ -149,10 +119,10 @@ def _measured(
     prefix: str,
 ) -> dict[str, Tensor]:
     check_layers(layers, ladder.depth)
-    given = None if targets is None else _matched(as_tensor(targets, "targets"), ladder)
+    given = None if targets is None else matched_targets(as_tensor(targets, "targets"), ladder)
     context = Context(ladder, given, p=p, layers=layers)
     if baseline is not None:
-        checks = [*checks, _same_inputs(ladder, baseline)]
+        checks = [*checks, check_same_inputs(ladder, baseline)]
         known = _BASELINES.setdefault(baseline, {})
         if (key := ("tangent" in names, None if layers is None else tuple(layers))) not in known:
             known[key] = baseline_of(baseline, names, layers)
@@ -190,29 +160,3 @@ def _checked(context: Context, names: Sequence[str], checks: list[Check]) -> dic
 
 def _form(tensor: Tensor) -> Hashable:
     return tensor.shape, tensor.dtype, tensor.device
-
-
-def _matched(targets: Tensor, ladder: Ladder) -> Tensor:
-    rows = len(targets) if targets.ndim else 0
-    if rows not in {len(ladder.probe) * rung.tokens for rung in ladder.rungs} | {len(ladder.probe)}:
-        raise ValueError(
-            f"`inputs` has {len(ladder.probe)} rows but `targets` has {rows}. "
-            "Pass both from the same batch."
-        )
-    return targets.detach()
-
-
-def _same_inputs(ladder: Ladder, baseline: Ladder) -> Check:
-    if not isinstance(baseline, Ladder):
-        raise TypeError(
-            f"`baseline` is a {type(baseline).__name__}. Pass an earlier `read_ladder` result."
-        )
-    error = ValueError(
-        f"`baseline` was read on other inputs: shape {tuple(baseline.probe.shape)} there and "
-        f"{tuple(ladder.probe.shape)} here. Measure on the very inputs that it was read on."
-    )
-    if baseline.probe.shape != ladder.probe.shape:
-        raise error
-    if (there := baseline.probe.device) != ladder.probe.device:
-        raise ValueError(f"`baseline` is on {there} but the model is not. Read it on one device.")
-    return Check([(baseline.probe.to(ladder.probe) != ladder.probe).any()], bool, error)
