@@ -4,7 +4,6 @@ import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import product
-from numbers import Integral
 from typing import Any, cast
 
 import lightning.pytorch
@@ -20,6 +19,7 @@ from nhl_lightning.callbacks import NHLMonitor
 from nhl_lightning.callbacks.base import Callback
 from nhl_lightning.experiments.quiet import quiet
 from nhl_lightning.experiments.verdicts import LEAST_WIDTHS, WidthSweep
+from nhl_lightning.functional.inputs import require_counts
 
 __all__ = ["WidthSweep", "width_sweep"]
 
@@ -47,7 +47,8 @@ def width_sweep(
     disk, and the global random generators are left as they were.
     """
     sizes, data = _checked_widths(widths), _as_loader(dataloader)
-    _check_arguments(make_module, steps=steps, seeds=seeds)
+    require_counts(steps=steps, seeds=seeds)
+    _check_maker(make_module)
     drifts: dict[tuple[int, int], Tensor | None] = {}
     parameters: dict[int, int] = {}
     with isolate_rng(), quiet():
@@ -146,10 +147,7 @@ def _checked_widths(widths: Iterable[int]) -> tuple[int, ...]:
     return sizes
 
 
-def _check_arguments(make_module: Any, **counts: int) -> None:
-    for name, count in counts.items():
-        if not (isinstance(count, Integral) and count >= 1):
-            raise ValueError(f"`{name}` is {count!r}. Pass a whole number of at least 1.")
+def _check_maker(make_module: Any) -> None:
     if isinstance(make_module, torch.nn.Module) or not callable(make_module):
         raise TypeError(
             f"`make_module` is a {type(make_module).__name__}. "

@@ -1,5 +1,7 @@
-"""Turn what users pass into tensors with one row for each input."""
+"""Turn what users pass into tensors with one row for each input, and check their numbers."""
 
+import math
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -47,3 +49,15 @@ def require_same_rows(**named: Tensor) -> None:
                 f"`{first}` has {len(reference)} rows but `{name}` has {len(tensor)}. "
                 "Pass both from the same batch."
             )
+
+
+def require_counts(**named: int) -> None:
+    for name, value in named.items():
+        if not (isinstance(value, Integral) and value >= 1):
+            raise ValueError(f"`{name}` is {value!r}. Pass a whole number of at least 1.")
+
+
+def require_nonnegative(**named: float) -> None:
+    for name, value in named.items():
+        if not 0 <= value < math.inf:
+            raise ValueError(f"`{name}` is {value}. Pass a finite number of at least 0.")

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from nhl_lightning.functional.inputs import Array, as_rows, as_tensor
+from nhl_lightning.functional.inputs import Array, as_rows, as_tensor, require_nonnegative
 from nhl_lightning.functional.precision import widened, widest_dtype
 from nhl_lightning.ladder.activations import Pointwise, as_activation
 from nhl_lightning.limits.dual import TOLERANCE, Kernel, dual, standardise
@@ -158,8 +158,7 @@ def _check_depth(depth: int, *, least: int) -> None:
 
 
 def _deviation(value: float, name: str) -> float:
-    if not 0 <= value < math.inf:
-        raise ValueError(f"`{name}` is {value}. Pass a finite number of at least 0.")
+    require_nonnegative(**{name: value})
     return float(value)
 
 

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from nhl_lightning.functional.inputs import require_counts, require_nonnegative
 from nhl_lightning.ladder.activations import Activation, Pointwise, as_activation
 
 
@@ -45,13 +46,13 @@ class EquilibriumNetwork(nn.Module):
         max_iterations: int = 500,
     ) -> None:
         super().__init__()
-        _require_counts(
+        require_counts(
             in_features=in_features,
             width=width,
             out_features=out_features,
             max_iterations=max_iterations,
         )
-        _require_sizes(weight_std=weight_std, input_std=input_std, tolerance=tolerance or 0.0)
+        require_nonnegative(weight_std=weight_std, input_std=input_std, tolerance=tolerance or 0.0)
         self.in_features, self.depth, self.tied = in_features, depth, tied
         self.tolerance, self.max_iterations = tolerance, max_iterations
         # A module stays a submodule, so that its parameters train and move with the network.
@@ -162,15 +163,3 @@ def _matrices(depth: int | None, tied: bool) -> int:
 
 def _gaussian(fan_out: int, fan_in: int, std: float) -> nn.Parameter:
     return nn.Parameter(torch.randn(fan_out, fan_in) * (std / math.sqrt(fan_in)))
-
-
-def _require_counts(**named: int) -> None:
-    for name, value in named.items():
-        if not (isinstance(value, Integral) and value >= 1):
-            raise ValueError(f"`{name}` is {value!r}. Pass a whole number of at least 1.")
-
-
-def _require_sizes(**named: float) -> None:
-    for name, value in named.items():
-        if not 0 <= value < math.inf:
-            raise ValueError(f"`{name}` is {value}. Pass a finite number of at least 0.")

@@ -1,6 +1,5 @@
 """The reference mean-field network."""
 
-import math
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from numbers import Integral
@@ -10,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from nhl_lightning.functional.forward import mean_field_forward
+from nhl_lightning.functional.inputs import require_nonnegative
 from nhl_lightning.ladder.activations import Pointwise, as_activation
 
 
@@ -46,8 +46,7 @@ class MeanFieldMLP(nn.Module):
         sizes = [in_features, *widths, out_features]
         if not all(isinstance(size, Integral) and size >= 1 for size in sizes):
             raise ValueError(f"The layer sizes are {sizes}. Pass whole numbers of at least 1.")
-        if not 0 <= bias_std < math.inf:
-            raise ValueError(f"`bias_std` is {bias_std}. Pass a finite number of at least 0.")
+        require_nonnegative(bias_std=bias_std)
         self.in_features = in_features
         # A module stays a submodule, so that its parameters train and move with the network.
         self.activation: Pointwise = (

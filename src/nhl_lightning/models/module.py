@@ -6,8 +6,9 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from nhl_lightning.functional.inputs import require_nonnegative
 from nhl_lightning.models.mlp import MeanFieldMLP
-from nhl_lightning.models.rates import mean_field_param_groups, require_rates
+from nhl_lightning.models.rates import mean_field_param_groups
 
 _LOSSES = ("mse", "cross_entropy")
 
@@ -27,7 +28,7 @@ class MeanFieldModule(LightningModule):
         super().__init__()
         if loss.lower() not in _LOSSES:
             raise ValueError(f"Unknown loss {loss!r}. Pass one of: {', '.join(_LOSSES)}.")
-        require_rates(lr=lr, bias_lr=bias_lr)
+        require_nonnegative(lr=lr, bias_lr=bias_lr)
         self.network, self.lr, self.loss, self.bias_lr = network, lr, loss.lower(), bias_lr
         if isinstance(network, MeanFieldMLP):
             # So that the tangent kernel leaves out the terms of biases that do not move.

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nhl_lightning.functional.inputs import Array, as_tensor
+from nhl_lightning.functional.inputs import Array, as_tensor, require_nonnegative
 from nhl_lightning.ladder import Ladder, LadderError
 from nhl_lightning.reader.checks import settle
 from nhl_lightning.reader.guard import Model, modules_of
@@ -31,7 +31,7 @@ def mean_field_param_groups(
     >>> [group["lr"] for group in groups]
     [4.0, 32.0, 4.0, 0.0, 0.0]
     """
-    require_rates(lr=lr, bias_lr=bias_lr, weight_decay=weight_decay)
+    require_nonnegative(lr=lr, bias_lr=bias_lr, weight_decay=weight_decay)
     reading = read_chain(module, inputs)
     weights: list[tuple[Stored, float]] = []
     biases: list[tuple[Stored, float]] = []
@@ -65,12 +65,6 @@ def read_chain(module: Model, inputs: Array, *, differentiable: bool = False) ->
 def weight_multiplier(ladder: Ladder, layer: int) -> float:
     """The rate of a layer's effective weight A, for each unit of flow time."""
     return _fan_out(ladder, layer) / (1, *ladder.widths)[layer - 1]
-
-
-def require_rates(**rates: float) -> None:
-    for name, rate in rates.items():
-        if not 0 <= rate < math.inf:
-            raise ValueError(f"`{name}` is {rate}. Pass a finite number of at least 0.")
 
 
 def _fan_out(ladder: Ladder, layer: int) -> int:

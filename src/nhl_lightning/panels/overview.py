@@ -35,8 +35,8 @@ Curves = dict[str, list[float]]
 
 def overview(history: History, title: str) -> Image | None:
     """None if the run logged nothing that the figure shows."""
-    shown = {name: history.curves(name) for name in _PLOTS if history.curves(name)}
-    shown = dict(islice(shown.items(), _MOST_PLOTS))
+    found = ((name, curves) for name in _PLOTS if (curves := history.curves(name)))
+    shown = dict(islice(found, _MOST_PLOTS))
     if not shown:
         return None
     layers = _layers(curves for name, curves in shown.items() if name != "complexity")

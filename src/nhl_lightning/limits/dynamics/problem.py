@@ -11,7 +11,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from nhl_lightning.functional.inputs import Array, as_rows, as_tensor, require_same_rows
+from nhl_lightning.functional.inputs import (
+    Array,
+    as_rows,
+    as_tensor,
+    require_nonnegative,
+    require_same_rows,
+)
 from nhl_lightning.functional.precision import widest_dtype
 from nhl_lightning.ladder.activations import Activation, Pointwise, as_activation
 from nhl_lightning.limits.dynamics.losses import Loss, as_loss
@@ -64,9 +70,7 @@ def read_problem(
     """Copy the data, so that later edits by the caller cannot change a replay."""
     if not isinstance(depth, Integral) or depth < 2:
         raise ValueError(f"`depth` is {depth!r}. Pass a whole number of weight layers, at least 2.")
-    for name, value in (("bias_std", bias_std), ("bias_lr", bias_lr)):
-        if not 0 <= value < math.inf:
-            raise ValueError(f"`{name}` is {value}. Pass a finite number of at least 0.")
+    require_nonnegative(bias_std=bias_std, bias_lr=bias_lr)
     device = as_tensor(inputs, "inputs").device
     rows, values = _finite_rows(inputs, "inputs", device), _finite_rows(targets, "targets", device)
     require_same_rows(inputs=rows, targets=values)
