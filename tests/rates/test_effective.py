@@ -9,7 +9,7 @@ from torch.optim.swa_utils import SWALR
 
 from nhl_lightning import MeanFieldMLP, NHLMonitor, NHLWarning, mean_field_param_groups
 from nhl_lightning.rates.effective import rate_report
-from nhl_lightning.reader.read import read
+from nhl_lightning.reader import read
 from tests.rates import networks
 from tests.runs import MLP, Model, data, fit
 

@@ -15,8 +15,8 @@ from nhl_lightning.callbacks.store import Store
 from nhl_lightning.capture.choice import DEFAULT_ROWS, Wishes
 from nhl_lightning.capture.given import GivenProbe
 from nhl_lightning.panels.summary import summary
+from nhl_lightning.probe.guard import untracked
 from nhl_lightning.quantities.arguments import as_request
-from nhl_lightning.reader.guard import untracked
 from nhl_lightning.results import History, Notice, Results
 from nhl_lightning.results.verdicts import verdicts_of
 from nhl_lightning.tracker import paths

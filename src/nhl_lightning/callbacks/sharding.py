@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from nhl_lightning._compat.modules import unsharded, whole_parameters
-from nhl_lightning.reader.guard import untracked
+from nhl_lightning.probe.guard import untracked
 from nhl_lightning.tracker.paths import is_within
 
 

@@ -13,12 +13,11 @@ from nhl_lightning.capture.matching import matched
 from nhl_lightning.capture.step import Example, Step
 from nhl_lightning.capture.taps import Heard
 from nhl_lightning.ladder import Ladder, LadderError
+from nhl_lightning.probe.call import MAX_ROWS
+from nhl_lightning.probe.probe import Batch, Probe
 from nhl_lightning.quantities.request import Request
 from nhl_lightning.quantities.targets import Targets
-from nhl_lightning.reader.assembly import Extras
-from nhl_lightning.reader.call import MAX_ROWS
-from nhl_lightning.reader.checks import settle
-from nhl_lightning.reader.probe import Batch, Probe
+from nhl_lightning.reader import Extras, settle
 from nhl_lightning.results.markdown import literal
 from nhl_lightning.tracker import paths
 from nhl_lightning.tracker.state import State, first_samples

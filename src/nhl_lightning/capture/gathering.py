@@ -6,7 +6,7 @@ from torch import Tensor
 from nhl_lightning.capture import doubts
 from nhl_lightning.capture.choice import Wishes
 from nhl_lightning.capture.step import Step
-from nhl_lightning.reader.probe import Probe
+from nhl_lightning.probe.probe import Probe
 from nhl_lightning.tracker.state import State
 
 

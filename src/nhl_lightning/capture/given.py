@@ -10,8 +10,8 @@ from nhl_lightning._compat.dispatch import pytree
 from nhl_lightning.capture import batches
 from nhl_lightning.capture.batches import Path, Target
 from nhl_lightning.capture.loaders import is_loadable, sampled_batches
-from nhl_lightning.reader.call import Call, as_call, require_size
-from nhl_lightning.reader.probe import not_finite_error
+from nhl_lightning.probe.call import Call, as_call, require_size
+from nhl_lightning.probe.probe import not_finite_error
 from nhl_lightning.tracker.arguments import checked_targets
 from nhl_lightning.tracker.formats import checksum
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from nhl_lightning.capture.batches import tensors_of
-from nhl_lightning.reader.guard import forked_generators
+from nhl_lightning.probe.guard import forked_generators
 
 #: A sampler may have no end.
 _MOST_INDICES = 1_000_000

@@ -6,9 +6,9 @@ from nhl_lightning.capture.batches import TARGET_KEYS
 from nhl_lightning.capture.given import GivenBatch
 from nhl_lightning.capture.labels import by_sample
 from nhl_lightning.capture.step import Example
-from nhl_lightning.reader.call import Call
-from nhl_lightning.reader.modules import Model
-from nhl_lightning.reader.probe import Batch
+from nhl_lightning.probe.call import Call
+from nhl_lightning.probe.modules import Model
+from nhl_lightning.probe.probe import Batch
 
 
 def matched(

@@ -20,9 +20,9 @@ from nhl_lightning.capture.batches import (
 from nhl_lightning.capture.labels import Labels
 from nhl_lightning.capture.losses import Losses, leaves_before
 from nhl_lightning.capture.taps import Heard, Taps
-from nhl_lightning.reader.call import MAX_ROWS, Call, parameter_names
-from nhl_lightning.reader.modules import may_be_deep
-from nhl_lightning.reader.probe import Batch
+from nhl_lightning.probe.call import MAX_ROWS, Call, parameter_names
+from nhl_lightning.probe.modules import may_be_deep
+from nhl_lightning.probe.probe import Batch
 from nhl_lightning.tracker import paths
 from nhl_lightning.tracker.subject import named_parameters
 

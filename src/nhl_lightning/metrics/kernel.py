@@ -9,7 +9,7 @@ from nhl_lightning.functional import layer_kernel
 from nhl_lightning.functional.inputs import Array, as_rows, as_tensor
 from nhl_lightning.metrics.pooled import PooledMetric
 from nhl_lightning.metrics.records import Record
-from nhl_lightning.reader.probe import require_size
+from nhl_lightning.probe.probe import require_size
 
 #: Rows times neurons: 2 GB of float64.
 MAX_VALUES = 2**28

@@ -4,9 +4,9 @@ from typing import Any
 
 from nhl_lightning.functional.centred import Scalar
 from nhl_lightning.functional.norms import check_p
+from nhl_lightning.probe.modules import Model
 from nhl_lightning.quantities.norms import ladder_norms
 from nhl_lightning.rates.layers import read_layers
-from nhl_lightning.reader.modules import Model
 
 
 def complexity_penalty(module: Model, inputs: Any, *, p: float = 2.0) -> Scalar:

@@ -12,7 +12,7 @@ from nhl_lightning.ladder import Ladder, Link, WeightLayer
 from nhl_lightning.ladder.ladder import Layer
 from nhl_lightning.quantities.request import Request
 from nhl_lightning.quantities.tangent import tangent_of, why_no_tangent
-from nhl_lightning.reader.read import copied
+from nhl_lightning.reader import copied
 
 
 @dataclass

@@ -9,7 +9,7 @@ from nhl_lightning.functional.centred import Centred
 from nhl_lightning.functional.precision import full_precision, moved
 from nhl_lightning.ladder import Ladder
 from nhl_lightning.quantities.arguments import check_same_inputs
-from nhl_lightning.reader.checks import settle
+from nhl_lightning.reader import settle
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from numbers import Integral
 from nhl_lightning.functional.norms import check_p
 from nhl_lightning.ladder import Ladder
 from nhl_lightning.ladder.ladder import numbered_part
-from nhl_lightning.reader.assembly import Extras
+from nhl_lightning.reader import Extras
 
 #: Layer numbers, names and glob patterns.
 Layers = Sequence[int | str] | str | None

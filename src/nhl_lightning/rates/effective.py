@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from nhl_lightning.rates.layers import label
 from nhl_lightning.rates.overrides import override_notices
 from nhl_lightning.rates.scaling import OPTIMIZERS, is_one_over, kind_of, nominal_lr, rate_per_lr
-from nhl_lightning.reader.read import Reading
+from nhl_lightning.reader import Reading
 
 #: For each parameter that is trained: its optimizer, and its group there.
 Groups = Mapping[Tensor, tuple[Optimizer, dict[str, Any]]]

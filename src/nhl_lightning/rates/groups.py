@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from nhl_lightning.functional.inputs import require_nonnegative
 from nhl_lightning.ladder import LadderError
 from nhl_lightning.ladder.link import WeightLayer
+from nhl_lightning.probe.modules import Model, Modules
 from nhl_lightning.rates.layers import (
     few_samples,
     read_layers,
@@ -18,10 +19,7 @@ from nhl_lightning.rates.layers import (
     stored_weights,
 )
 from nhl_lightning.rates.scaling import OPTIMIZERS
-from nhl_lightning.rates.tables import table_scales
-from nhl_lightning.reader.modules import Model, Modules
-from nhl_lightning.reader.read import Reading
-from nhl_lightning.reader.stored import ScaledParameter
+from nhl_lightning.reader import Reading, ScaledParameter, table_scales
 
 #: The keys under which a group remembers the optimizer and the rate that it was built for.
 BUILT_FOR, BUILT_LR = "mean_field_optimizer", "mean_field_lr"

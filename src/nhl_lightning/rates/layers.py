@@ -5,12 +5,10 @@ from typing import Any
 from nhl_lightning.ladder import LadderError
 from nhl_lightning.ladder.ladder import number_of
 from nhl_lightning.ladder.link import WeightLayer
+from nhl_lightning.probe.call import Call, as_call
+from nhl_lightning.probe.modules import Model
 from nhl_lightning.rates.scaling import is_one_over
-from nhl_lightning.reader.call import Call, as_call
-from nhl_lightning.reader.checks import settle
-from nhl_lightning.reader.modules import Model
-from nhl_lightning.reader.read import Reading, read
-from nhl_lightning.reader.stored import ScaledParameter
+from nhl_lightning.reader import Reading, ScaledParameter, read, settle
 
 _SAMPLES = 16
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from nhl_lightning.ladder import LadderError
+from nhl_lightning.probe.modules import Model
 from nhl_lightning.rates.layers import label, read_layers, require_scaled_logits, stored_weights
-from nhl_lightning.reader.modules import Model
-from nhl_lightning.reader.read import Reading
+from nhl_lightning.reader import Reading
 
 
 def mean_field_init_(module: Model, inputs: Any) -> None:

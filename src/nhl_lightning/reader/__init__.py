@@ -1,5 +1,27 @@
-"""Read a `Ladder` out of an unmodified module, by recording the ops of one forward pass."""
+"""Read a `Ladder` out of an unmodified module, by recording the ops of one forward pass.
 
-from nhl_lightning.reader.read import read_ladder
+Other parts import from here alone.
+"""
 
-__all__ = ["read_ladder"]
+from nhl_lightning.reader.assembly import Extras
+from nhl_lightning.reader.checks import Check, check_finite, judged, settle, stacked
+from nhl_lightning.reader.read import Reading, copied, read, read_ladder
+from nhl_lightning.reader.stored import ScaledParameter
+from nhl_lightning.reader.tables import table_scales
+from nhl_lightning.reader.tape import tensors_in
+
+__all__ = [
+    "Check",
+    "Extras",
+    "Reading",
+    "ScaledParameter",
+    "check_finite",
+    "copied",
+    "judged",
+    "read",
+    "read_ladder",
+    "settle",
+    "stacked",
+    "table_scales",
+    "tensors_in",
+]

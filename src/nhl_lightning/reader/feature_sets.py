@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from nhl_lightning.ladder.activations import CATALOGUE
 from nhl_lightning.ladder.ladder import number_of
+from nhl_lightning.probe.modules import common_name
 from nhl_lightning.reader import ops
 from nhl_lightning.reader.architecture import Architecture, HiddenLayer, hidden_layer_at
 from nhl_lightning.reader.axis import Axis, forward
-from nhl_lightning.reader.modules import common_name
 from nhl_lightning.reader.nodes import Node
 from nhl_lightning.reader.search import activation_ends
 from nhl_lightning.reader.signal import Signal

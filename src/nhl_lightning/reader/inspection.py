@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from nhl_lightning.ladder import LadderError
 from nhl_lightning.ladder.ladder import numbered_part
+from nhl_lightning.probe.modules import Modules, is_matrix
 from nhl_lightning.reader import ops
 from nhl_lightning.reader.architecture import Architecture, HiddenLayer
 from nhl_lightning.reader.chain import cut_chain, with_difference
@@ -17,7 +18,6 @@ from nhl_lightning.reader.feature_sets import (
 )
 from nhl_lightning.reader.identity import fits_fan_in
 from nhl_lightning.reader.masks import foreign_arguments
-from nhl_lightning.reader.modules import Modules, is_matrix
 from nhl_lightning.reader.nodes import HALF, Node, ancestors, recompute
 from nhl_lightning.reader.op_graph import OpGraph
 from nhl_lightning.reader.outline import (

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from jaxtyping import Bool
 from torch import Tensor
 
+from nhl_lightning.probe.call import Call
+from nhl_lightning.probe.modules import Model
 from nhl_lightning.reader import ops
-from nhl_lightning.reader.call import Call
-from nhl_lightning.reader.modules import Model
 from nhl_lightning.reader.nodes import Node
 from nhl_lightning.reader.topology import Topology
 

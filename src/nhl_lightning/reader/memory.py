@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from nhl_lightning.probe.modules import Modules
 from nhl_lightning.reader.architecture import Architecture, HiddenLayer
 from nhl_lightning.reader.inspection import inspect_tape
-from nhl_lightning.reader.modules import Modules
 from nhl_lightning.reader.nodes import Node, ancestors
 from nhl_lightning.reader.tape import Tape
 

@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from nhl_lightning._compat.modules import is_sharded
 from nhl_lightning.ladder import Ladder, LadderError, Link
 from nhl_lightning.ladder.ladder import numbered_part
+from nhl_lightning.probe.call import Call
+from nhl_lightning.probe.guard import undisturbed
+from nhl_lightning.probe.modules import Model, Modules
+from nhl_lightning.probe.probe import Probe, as_probe
 from nhl_lightning.reader.architecture import Architecture, Key
 from nhl_lightning.reader.assembly import Assembly, Extras
-from nhl_lightning.reader.call import Call
 from nhl_lightning.reader.checks import Check, check_architecture, check_inputs, settle
-from nhl_lightning.reader.guard import undisturbed
 from nhl_lightning.reader.inspection import refresh
 from nhl_lightning.reader.memory import Memory
-from nhl_lightning.reader.modules import Model, Modules
 from nhl_lightning.reader.positions import Sampler
-from nhl_lightning.reader.probe import Probe, as_probe
 from nhl_lightning.reader.replay import extend_chain
 from nhl_lightning.reader.rows import Layout, check_rows
 from nhl_lightning.reader.stored import LayerParameters

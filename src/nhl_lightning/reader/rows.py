@@ -7,8 +7,8 @@ import torch
 
 from nhl_lightning.ladder import LadderError
 from nhl_lightning.ladder.ladder import number_of
+from nhl_lightning.probe.call import Call
 from nhl_lightning.reader.architecture import Architecture, Key
-from nhl_lightning.reader.call import Call
 from nhl_lightning.reader.checks import Check, check_close, settle
 from nhl_lightning.reader.signal import Signal
 

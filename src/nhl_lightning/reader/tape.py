@@ -16,9 +16,9 @@ from nhl_lightning._compat.dispatch import (
     version_restorer,
 )
 from nhl_lightning.ladder import LadderError
+from nhl_lightning.probe.call import Call
+from nhl_lightning.probe.modules import Model
 from nhl_lightning.reader import ops
-from nhl_lightning.reader.call import Call
-from nhl_lightning.reader.modules import Model
 from nhl_lightning.reader.nodes import Node
 from nhl_lightning.reader.stored import parameters_of
 

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from nhl_lightning.functional.inputs import as_tensor
+from nhl_lightning.probe.call import MAX_ROWS, Call
+from nhl_lightning.probe.probe import not_finite, not_finite_error
 from nhl_lightning.quantities.request import Request
 from nhl_lightning.quantities.targets import IGNORED
-from nhl_lightning.reader.call import MAX_ROWS, Call
-from nhl_lightning.reader.probe import not_finite, not_finite_error
 
 
 def check_name(name: str) -> None:

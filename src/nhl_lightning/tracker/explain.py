@@ -4,9 +4,9 @@ import math
 
 from nhl_lightning.functional.centred import Centred
 from nhl_lightning.ladder.ladder import number_of
+from nhl_lightning.probe.probe import not_finite
 from nhl_lightning.quantities.context import Context
 from nhl_lightning.quantities.targets import RowTargets
-from nhl_lightning.reader.probe import not_finite
 from nhl_lightning.results.markdown import literal
 from nhl_lightning.results.notices import Notices
 from nhl_lightning.tracker.measurement import Measurement

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from nhl_lightning.ladder import Link, WeightLayer
 from nhl_lightning.ladder.ladder import Layer, number_of, numbered_part
+from nhl_lightning.probe.call import Call
+from nhl_lightning.probe.probe import Batch, Probe
 from nhl_lightning.quantities.baseline import Baseline
-from nhl_lightning.reader.call import Call
-from nhl_lightning.reader.probe import Batch, Probe
 from nhl_lightning.results import Results
 from nhl_lightning.results.markdown import literal
 from nhl_lightning.results.results import Latest

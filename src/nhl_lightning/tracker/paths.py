@@ -10,7 +10,7 @@ from torch import nn
 
 from nhl_lightning._compat.modules import COMPILED_CALL, COMPILED_INNER, plain_name
 from nhl_lightning.ladder import LadderError
-from nhl_lightning.reader.modules import Model
+from nhl_lightning.probe.modules import Model
 
 _LIBRARIES: tuple[str, ...] = ("torch", "torchmetrics", "transformers")
 _LIBRARIES += ("lightning", "lightning_fabric", "pytorch_lightning")

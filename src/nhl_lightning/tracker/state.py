@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from nhl_lightning.functional.precision import moved
+from nhl_lightning.probe.modules import Modules
+from nhl_lightning.probe.probe import Batch, Probe
 from nhl_lightning.quantities.baseline import Baseline
 from nhl_lightning.quantities.targets import Targets
-from nhl_lightning.reader.modules import Modules
-from nhl_lightning.reader.probe import Batch, Probe
 from nhl_lightning.results import Results
 from nhl_lightning.results.results import Latest
 from nhl_lightning.tracker.subject import Training

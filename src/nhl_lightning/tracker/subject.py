@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from nhl_lightning._compat.modules import plain_name
+from nhl_lightning.probe.modules import Model
+from nhl_lightning.probe.probe import Probe
 from nhl_lightning.rates.effective import Groups
-from nhl_lightning.reader.assembly import Extras
-from nhl_lightning.reader.modules import Model
-from nhl_lightning.reader.probe import Probe
-from nhl_lightning.reader.read import Reading, read
+from nhl_lightning.reader import Extras, Reading, read
 from nhl_lightning.tracker import paths
 
 #: Set while any tracker runs a model, so that no monitor takes that for training.

@@ -17,14 +17,14 @@ from nhl_lightning.panels.overview import layer_bars, overview
 from nhl_lightning.panels.pictures import layer_pictures
 from nhl_lightning.panels.summary import summary
 from nhl_lightning.panels.writer import Panel, Writer
+from nhl_lightning.probe.call import MAX_ROWS, as_call
+from nhl_lightning.probe.guard import untracked
+from nhl_lightning.probe.modules import Model
+from nhl_lightning.probe.probe import Batch, Probe
 from nhl_lightning.quantities.arguments import as_request
 from nhl_lightning.quantities.request import Layers, Request
 from nhl_lightning.rates.effective import rate_report
-from nhl_lightning.reader.call import MAX_ROWS, as_call
-from nhl_lightning.reader.guard import untracked
-from nhl_lightning.reader.modules import Model
-from nhl_lightning.reader.probe import Batch, Probe
-from nhl_lightning.reader.read import Reading
+from nhl_lightning.reader import Reading
 from nhl_lightning.results import History, Notice, Results
 from nhl_lightning.results.markdown import literal
 from nhl_lightning.results.verdicts import verdicts_of

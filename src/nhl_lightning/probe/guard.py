@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nhl_lightning._compat.modules import BUILT_IN, own_buffers, own_parameters
-from nhl_lightning.functional.precision import exact_convolutions, full_precision
+from nhl_lightning.probe.backends import plain_backends
 
 #: Containers with more entries hold data, and are not searched for further containers.
 _MOST_SEARCHED = 1000
@@ -38,25 +37,12 @@ def forked_generators(devices: Iterable[torch.device] = ()) -> Iterator[None]:
 def undisturbed(modules: list[nn.Module], devices: Iterable[torch.device]) -> Iterator[None]:
     """Evaluate eagerly, in eval mode and full precision, and restore everything afterwards."""
     restorers = [_restorer(module) for module in modules]
-    fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         for module in modules:
             _set_training(module, False)
-        torch.backends.mha.set_fastpath_enabled(False)
-        with (
-            torch.inference_mode(False),
-            forked_generators(devices),
-            full_precision(),
-            exact_convolutions(),
-            sdpa_kernel(SDPBackend.MATH),
-            torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
-            torch.no_grad(),
-            # A dispatch mode would otherwise switch compilation off for this model for good.
-            torch.compiler.set_stance("force_eager"),
-        ):
+        with untracked(), forked_generators(devices), plain_backends():
             yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
         for restore in restorers:
             restore()
 

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
+from nhl_lightning.probe.call import Call
+from nhl_lightning.probe.guard import undisturbed
+from nhl_lightning.probe.modules import Model, Modules
 from nhl_lightning.reader import ops
-from nhl_lightning.reader.call import Call
-from nhl_lightning.reader.guard import undisturbed
-from nhl_lightning.reader.modules import Model, Modules
 from nhl_lightning.reader.nodes import Node
 from nhl_lightning.reader.stored import Scale, scalar_step, trace
 from nhl_lightning.reader.tape import record

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nhl_lightning.functional.inputs import as_tensor
-from nhl_lightning.reader.call import MAX_ROWS, Call, as_call, require_size
+from nhl_lightning.probe.call import MAX_ROWS, Call, as_call, require_size
 
 __all__ = ["Batch", "Probe", "as_probe", "not_finite", "not_finite_error", "require_size"]
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from nhl_lightning._compat.dispatch import pytree
 from nhl_lightning._compat.modules import inner_module
 from nhl_lightning.functional.inputs import as_tensor
-from nhl_lightning.reader.modules import Model, Modules
+from nhl_lightning.probe.modules import Model, Modules
 
 #: Kernels take memory that grows with the square of the rows.
 MAX_ROWS = 8192
