@@ -8,7 +8,7 @@ from torch.optim import SGD, Adam, AdamW, lr_scheduler
 from torch.optim.swa_utils import SWALR
 
 from nhl_lightning import MeanFieldMLP, NHLMonitor, NHLWarning, mean_field_param_groups
-from nhl_lightning.rates.effective import rate_report
+from nhl_lightning.rates.effective import bias_rate, rate_report
 from nhl_lightning.reader import read
 from tests.rates import networks
 from tests.runs import MLP, Model, data, fit
@@ -16,11 +16,11 @@ from tests.runs import MLP, Model, data, fit
 X = data()[0]
 
 
-def report(net, *optimizers, x=X):
+def report(net, *optimizers, x=X, of=rate_report):
     groups = {
         p: (o, group) for o in optimizers for group in o.param_groups for p in group["params"]
     }
-    return rate_report(read(net, x), groups)
+    return of(read(net, x), groups)
 
 
 def rates(found):
@@ -61,6 +61,24 @@ def test_each_layer_has_the_rate_of_its_own_optimizer():
     found = report(net, SGD(net[0].parameters(), 0.64), Adam(net[2].parameters(), 0.01))
     assert rates(found) == pytest.approx([0.01, 0.64, None])
     assert len(found.notes) == 2
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.5])
+def test_the_biases_rate_is_read_from_mean_field_sgd_alone(beta):
+    net = MLP()
+    optimizer = SGD(mean_field_param_groups(net, X, 0.3, bias_lr=beta))
+    lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
+    assert report(net, optimizer, of=bias_rate) == pytest.approx(beta)
+    optimizer.param_groups[3]["initial_lr"] += 1
+    others = Adam(mean_field_param_groups(net, X, 0.3)), SGD(net.parameters(), 0.1)
+    assert [report(net, o, of=bias_rate) for o in (optimizer, *others)] == [None] * 3
+
+
+def test_an_optimizer_that_holds_copies_of_the_weights_gives_no_rates():
+    net = plain()
+    optimizer = SGD([p.detach().clone().requires_grad_() for p in net.parameters()], 0.1)
+    assert rates(report(net, optimizer)) == [None] * 3
+    assert report(net, optimizer, of=bias_rate) is None
 
 
 class Signed(SGD):

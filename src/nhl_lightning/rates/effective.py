@@ -1,5 +1,6 @@
 """How fast an optimizer moves each weight layer, against the feature-learning scaling."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from nhl_lightning.rates.groups import BUILT_FOR
 from nhl_lightning.rates.layers import label
 from nhl_lightning.rates.overrides import override_notices
 from nhl_lightning.rates.scaling import OPTIMIZERS, is_one_over, kind_of, nominal_lr, rate_per_lr
@@ -74,6 +76,30 @@ def rate_report(reading: Reading, groups: Groups) -> RateReport:
     return RateReport(
         layers, "Mean-field rate" if kinds == {"sgd"} else "Effective rate", notes, notices
     )
+
+
+def bias_rate(reading: Reading, groups: Groups) -> float | None:
+    """The β at which SGD on `mean_field_param_groups` trains the biases, and 0 if it does not.
+
+    None under any other optimizer or groups, and where the biases share no β.
+    """
+    ladder, betas = reading.ladder, []
+    for part, layer in ladder.weight_layers.items():
+        # The groups leave alone what lies around a chain.
+        if ladder.links and part in ladder.named_weights:
+            continue
+        setup, stored = _setup(reading, part, groups), reading.parameters[part]
+        if not (stored.weights and setup.rate and setup.optimizer == "sgd"):
+            return None
+        if groups[stored.weights[0].tensor][1].get(BUILT_FOR) != "sgd":
+            return None
+        for bias in stored.biases:
+            lr = nominal_lr(groups[bias.tensor][1]) if bias.tensor in groups else 0.0
+            beta = lr * float(bias.scale) ** 2 / layer.bias_rate / setup.rate
+            betas.append((layer.role == "readout", beta))
+    hidden = [beta for is_last, beta in betas if not is_last] or [beta for _, beta in betas]
+    is_shared = all(math.isclose(beta, hidden[0], rel_tol=1e-5) for beta in hidden)
+    return next(iter(hidden), 0.0) if is_shared else None
 
 
 def _setup(reading: Reading, part: str, groups: Groups) -> LayerSetup:
