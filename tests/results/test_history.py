@@ -4,6 +4,7 @@ import pickle
 import tracemalloc
 
 import pytest
+import torch
 
 from nhl_lightning import History
 
@@ -84,3 +85,77 @@ def test_a_lazy_run_is_drawn_on_the_axis_of_a_learning_one():
 def test_what_cannot_be_plotted(points, message):
     with pytest.raises(ValueError, match=message):
         history_of(points).plot(["alignment"])
+
+
+def with_gaps():
+    history = history_of({step: {"drift/x": 1.0} for step in range(5)})
+    for step, value in {0: 0.1, 2: 0.2, 3: math.nan, 6: 0.3}.items():
+        history.update(step, {"nhl_score/x": value})
+    return history
+
+
+def test_a_gap_is_no_undefined_value_even_after_saving():
+    torch.save(with_gaps().saved(), "saved.pt")
+    loaded = History.from_saved(torch.load("saved.pt", weights_only=True), "nhl")
+    for history in (with_gaps(), loaded, pickle.loads(pickle.dumps(with_gaps()))):
+        expected = {0: 0.1, 2: 0.2, 3: math.nan, 6: 0.3}
+        assert history.measured("nhl_score/x") == pytest.approx(expected, nan_ok=True)
+        assert list(history.measured("nhl_drift/x")) == [0, 1, 2, 3, 4]
+        history.to_csv("h.csv")
+        with open("h.csv", newline="") as file:
+            cells = [row["nhl_score/x"] for row in csv.DictReader(file)]
+        assert cells == ["0.1", "", "0.2", "nan", "", "0.3"]
+
+
+def test_a_plot_joins_across_gaps_and_breaks_at_undefined_values():
+    (line,) = with_gaps().plot("score").axes[0].lines
+    assert list(line.get_xdata()) == [0, 2, 3, 6]
+    assert list(line.get_ydata()) == pytest.approx([0.1, 0.2, math.nan, 0.3], nan_ok=True)
+
+
+def test_later_steps_are_withdrawn_with_their_kernels_and_tags():
+    history = with_gaps()
+    history.update(4, {"nhl_late/x": 1.0})
+    history.kept = {step: {"x": torch.eye(2)} for step in (0, 2, 3)}
+    history.withdraw(2)
+    assert (history.steps, history.tags) == ([0, 1, 2], ["nhl_drift/x", "nhl_score/x"])
+    assert list(history.kernels("x")) == [0, 2]
+
+
+def with_kernels(labels):
+    history, features = History(), torch.randn(len(labels), 7) + 3
+    history.kept = {step: {"layer_1": features @ features.T / 7} for step in range(0, 90, 10)}
+    history.row_targets = labels
+    centred = features.double() - features.double().mean(0)
+    return history, centred @ centred.T / centred.square().sum(1).mean()
+
+
+def test_kernels_are_drawn_centred_and_sorted_by_class():
+    labels = torch.tensor([2, 0, -100, 1, 0, 2, 1])
+    history, centred = with_kernels(labels)
+    figure = history.plot_kernels()
+    figure.savefig("drawn.png")
+    titles = [axes.get_title() for axes in figure.axes if axes.images]
+    assert titles == [f"step {step}" for step in (0, 20, 40, 60, 80)]
+    order = [1, 4, 3, 6, 0, 5]
+    drawn = figure.axes[0].images[0].get_array().data
+    assert drawn == pytest.approx(centred[order][:, order].numpy(), abs=1e-4)
+
+
+def test_many_classes_are_drawn_as_the_means_over_pairs_of_different_rows():
+    history, centred = with_kernels(torch.arange(91) % 30 + (torch.arange(91) == 90) * 50)
+    drawn = history.plot_kernels("layer_1", 10).axes[0].images[0].get_array().data
+    assert drawn.shape == (30, 30)
+    assert drawn[2, 5] == pytest.approx(centred[2:90:30, 5:90:30].mean().item(), abs=1e-4)
+    own = (centred[4, 34] + centred[4, 64] + centred[34, 64]) / 3
+    assert drawn[4, 4] == pytest.approx(own.item(), abs=1e-4)
+
+
+def test_kernels_that_were_not_kept_are_refused():
+    history, _ = with_kernels(torch.arange(5))
+    with pytest.raises(ValueError, match="keep_kernels=True"):
+        History().kernels("layer_1")
+    with pytest.raises(KeyError, match="layers are: layer_1"):
+        history.plot_kernels(["layer_2"])
+    with pytest.raises(ValueError, match=r"\[0, 10, 20"):
+        history.plot_kernels(steps=[5])

@@ -1,6 +1,12 @@
 """Tensor maths. All of it is differentiable, stays on its input's device and accepts NumPy."""
 
-from nhl_lightning.functional.alignment import cka, kernel_change, target_alignment
+from nhl_lightning.functional.alignment import (
+    cka,
+    kernel_alignment,
+    kernel_change,
+    kernel_cka,
+    target_alignment,
+)
 from nhl_lightning.functional.drift import preactivation_drift
 from nhl_lightning.functional.kernels import (
     feature_change,
@@ -16,7 +22,9 @@ __all__ = [
     "complexity_bound",
     "feature_change",
     "group_norms",
+    "kernel_alignment",
     "kernel_change",
+    "kernel_cka",
     "kernel_scale",
     "kernel_spectrum",
     "layer_kernel",

@@ -3,7 +3,14 @@
 import torch
 from torch import Tensor
 
-from nhl_lightning.functional.centred import Centred, CentredKernel, Classes, PerLayer, Scalar
+from nhl_lightning.functional.centred import (
+    Centred,
+    CentredKernel,
+    CentredMatrix,
+    Classes,
+    PerLayer,
+    Scalar,
+)
 from nhl_lightning.functional.inputs import Array, as_rows, as_tensor, require_same_rows
 from nhl_lightning.functional.precision import full_precision, moved, widened
 
@@ -29,6 +36,8 @@ def cka(features_a: Array, features_b: Array, *, debiased: bool = False) -> Scal
 def target_alignment(features: Array, targets: Array, *, debiased: bool = False) -> Scalar:
     """CKA of the features' kernel with Y Yᵀ. Integer targets are classes, with kernel [y = y'].
 
+    `features` are (rows, neurons). For a kernel, call `kernel_alignment`.
+
     >>> features = torch.tensor([[1.0], [1.0], [-1.0], [-1.0]])
     >>> target_alignment(features, torch.tensor([7, 7, 3, 3]))
     tensor(1.)
@@ -47,6 +56,50 @@ def target_alignment(features: Array, targets: Array, *, debiased: bool = False)
     require_same_rows(features=rows, targets=values)
     centred = Centred(rows)
     return _compare(target_kernel(values, centred.features), centred, debiased)
+
+
+@full_precision()
+def kernel_cka(a: Array, b: Array) -> Scalar:
+    """`cka` for two (rows, rows) kernels, such as those of `History.kernels`.
+
+    The result is NaN where the rows of a kernel differ by little more than its rounding, as those
+    of deep layers can at the start. `cka` of the features is precise there.
+
+    >>> kernel = torch.tensor([[2.0, 1.0, 0.0], [1.0, 2.0, 0.0], [0.0, 0.0, 2.0]])
+    >>> round(kernel_cka(kernel, 3 * kernel + 1).item(), 5)
+    1.0
+    """
+    a, b = _as_kernel(a, "a"), _as_kernel(b, "b")
+    require_same_rows(a=a, b=b)
+    first, second = CentredMatrix(a), CentredMatrix(moved(b, a.device))
+    inner = (first.matrix * second.matrix).sum()
+    return (inner / (first.norm * second.norm)).to(widened(a).dtype)
+
+
+@full_precision()
+def kernel_alignment(kernel: Array, targets: Array) -> Scalar:
+    """`target_alignment` for a (rows, rows) kernel, and NaN where `kernel_cka` is.
+
+    >>> labels = torch.tensor([7, 7, 3, 3])
+    >>> kernel_alignment((labels[:, None] == labels).float(), labels)
+    tensor(1.)
+    """
+    kernel, values = _as_kernel(kernel, "kernel"), as_targets(targets)
+    require_same_rows(kernel=kernel, targets=values)
+    centred = CentredMatrix(kernel)
+    wanted = target_kernel(values, centred.matrix)
+    inner = wanted.quadratic(centred.matrix)
+    return (inner / (wanted.norm * centred.norm)).to(widened(kernel).dtype)
+
+
+def _as_kernel(values: Array, name: str) -> Tensor:
+    kernel = as_tensor(values, name)
+    if kernel.ndim != 2 or kernel.shape[0] != kernel.shape[1]:
+        raise ValueError(
+            f"`{name}` has shape {tuple(kernel.shape)}, but a kernel is (rows, rows). "
+            "For features, call `cka` or `target_alignment`."
+        )
+    return as_rows(kernel, name)
 
 
 def kernel_change(now: Array, start: Array) -> Scalar:

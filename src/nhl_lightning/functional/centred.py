@@ -11,11 +11,13 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from nhl_lightning.functional.precision import rounding_floor, widened, widest_dtype
+from nhl_lightning.functional.precision import frobenius_norm, rounding_floor, widened, widest_dtype
 from nhl_lightning.functional.symmetric import dot, pack, packed_diagonal, packed_gram, strips
 
 Scalar = Float[Tensor, ""]
 PerLayer = Float[Tensor, " *layers"]
+#: A centred kernel must be this many times its rounding, which then costs a CKA under 1%.
+_KERNEL_MARGIN = 16
 
 
 def centre(features: Float[Tensor, "rows neurons"]) -> Float[Tensor, "rows neurons"]:
@@ -155,6 +157,20 @@ class Centred(CentredKernel):
     def quadratic(self, kernel: Float[Tensor, "rows rows"]) -> Scalar:
         features = self.features.to(kernel.dtype)
         return (features * (kernel @ features)).sum()
+
+
+class CentredMatrix:
+    """H K H for a kernel that is given as a matrix, over its largest entry."""
+
+    def __init__(self, kernel: Float[Tensor, "rows rows"]) -> None:
+        wide = kernel.to(widest_dtype(kernel.device))
+        wide = wide / wide.detach().abs().amax().clamp_min(torch.finfo(wide.dtype).tiny)
+        self.matrix = centre(centre(wide).T)
+        size = frobenius_norm(self.matrix)
+        # Centring cancels what the rows share, but not the rounding of the entries.
+        floor = _KERNEL_MARGIN * torch.finfo(kernel.dtype).eps * frobenius_norm(wide)
+        self.varies = size > floor
+        self.norm = size.where(self.varies, torch.nan)
 
 
 class Classes(CentredKernel):

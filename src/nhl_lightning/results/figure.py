@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 _DASHES = ("-", "--", ":", "-.")
 _MOST_PLOTS, _COLUMNS, _MOST_LISTED = 6, 3, 40
 
-Curves = Mapping[str, Sequence[float]]
+#: By part and step.
+Curves = Mapping[str, Mapping[int, float]]
 
 
 def curves_figure(
-    steps: Sequence[int],
     curves: Mapping[str, Curves],
     labels: Mapping[str, str],
     quantities: str | Sequence[str] | None,
@@ -39,10 +39,10 @@ def curves_figure(
     for index, name in enumerate(shown, 1):
         axes = figure.add_subplot(rows, columns, index)
         if name == "complexity":
-            _plot_bounds(axes, steps, {**curves[name], **curves.get("bracket", {})})
+            _plot_bounds(axes, {**curves[name], **curves.get("bracket", {})})
         else:
             for part, values in curves[name].items():
-                lines[part] = _plot(axes, steps, values, **_style(parts.index(part), len(parts)))
+                lines[part] = _plot(axes, values, **_style(parts.index(part), len(parts)))
         _label(axes, name)
     if listed:
         title = f"{len(parts) - len(listed)} more are grey" if len(parts) > len(listed) else None
@@ -88,15 +88,16 @@ def _label(axes: "Axes", name: str) -> None:
         axes.text(0.98, 0.015, "lazy", ha="right", transform=axes.get_yaxis_transform())
 
 
-def _plot_bounds(axes: "Axes", steps: Sequence[int], curves: Curves) -> None:
+def _plot_bounds(axes: "Axes", curves: Curves) -> None:
     bounds = {part: values for part, values in curves.items() if part != "log10_upper"}
-    if "log10_upper" in curves and not max(curves["upper"]) < LARGEST_DRAWN:
+    if "log10_upper" in curves and not max(curves["upper"].values()) < LARGEST_DRAWN:
         bounds = {"log10 of upper": curves["log10_upper"]}
     for (part, values), dashes in zip(bounds.items(), _DASHES, strict=False):
-        _plot(axes, steps, values, label=part, color="black", linestyle=dashes)
+        _plot(axes, values, label=part, color="black", linestyle=dashes)
     axes.legend(fontsize="small")
 
 
-def _plot(axes: "Axes", steps: Sequence[int], values: Sequence[float], **style: Any) -> Any:
+def _plot(axes: "Axes", points: Mapping[int, float], **style: Any) -> Any:
+    steps, values = list(points), list(points.values())
     finite = np.where(np.abs(values) < LARGEST_DRAWN, values, np.nan)
     return axes.plot(steps, finite, marker="." if len(steps) < 20 else "", **style)[0]

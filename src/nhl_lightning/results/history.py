@@ -1,18 +1,21 @@
 """Every scalar at every measured step."""
 
 import csv
-import math
+import struct
 from array import array
-from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from nhl_lightning.results.figure import curves_figure
+from nhl_lightning.results.heat_maps import kernels_figure
 
 if TYPE_CHECKING:
     import pandas
@@ -20,12 +23,17 @@ if TYPE_CHECKING:
 
 #: A spreadsheet runs a cell that starts with one of these.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+#: A gap is a NaN with bits that no arithmetic gives, so a column needs no mask beside it.
+_GAP_BITS = 0x7FF8_0000_0000_0001
+_GAP: float = struct.unpack("d", struct.pack("q", _GAP_BITS))[0]
+_MOST_MAPS = 5
 
 
 class History:
     """A table with a row for each measured step and a column for each tag.
 
     `history[tag]` lines up with `history.steps`, and is NaN where a tag was not measured.
+    `history.measured(tag)` leaves those steps out.
 
     >>> history = History()
     >>> history.add(0, {"nhl_drift/layer_1": 0.0})
@@ -39,6 +47,10 @@ class History:
         self.name = name
         #: What legends call each part, in the order of the forward pass.
         self.labels: dict[str, str] = {}
+        #: Under `keep_kernels`: κ by step and part, and the targets of its rows. Both describe
+        #: the user's data, so they are no part of `saved`.
+        self.kept: dict[int, dict[str, Tensor]] = {}
+        self.row_targets: Tensor | None = None
         # Eight bytes a number, which a list of floats would quadruple.
         self._steps = array("q")
         self._columns: dict[str, array[float]] = {}
@@ -67,26 +79,34 @@ class History:
         return tag in self._columns
 
     def __getitem__(self, tag: str) -> list[float]:
-        if tag not in self._columns:
-            raise KeyError(f"{tag!r} was not measured. The tags are: {', '.join(self._columns)}")
-        return self._columns[tag].tolist()
+        return self._column(tag).tolist()
 
     def __repr__(self) -> str:
         return f"History({len(self)} steps, {len(self._columns)} tags)"
 
     def add(self, step: int, numbers: Mapping[str, float]) -> None:
         """Record a step, in place of any earlier record of it."""
-        for tag in numbers:
-            if tag not in self._columns:
-                self._columns[tag] = array("d", [math.nan]) * len(self)
-        is_latest = not self._steps or step > self._steps[-1]
-        row = len(self) if is_latest else bisect_left(self._steps, step)
-        if is_latest or self._steps[row] != step:
+        self.update(step, dict.fromkeys(self._columns, _GAP) | dict(numbers))
+
+    def update(self, step: int, numbers: Mapping[str, float]) -> None:
+        """Record some tags at a step, and keep the others that it has."""
+        row = bisect_left(self._steps, step)
+        if row == len(self) or self._steps[row] != step:
             self._steps.insert(row, step)
             for column in self._columns.values():
-                column.insert(row, math.nan)
-        for tag, column in self._columns.items():
-            column[row] = numbers.get(tag, math.nan)
+                column.insert(row, _GAP)
+        for tag, value in numbers.items():
+            if tag not in self._columns:
+                self._columns[tag] = array("d", [_GAP]) * len(self)
+            self._columns[tag][row] = value
+
+    def withdraw(self, after: int) -> None:
+        """Drop the rows and the kernels of all later steps, and the tags that only they had."""
+        end = bisect_right(self._steps, after)
+        self._steps = self._steps[:end]
+        columns = {tag: column[:end] for tag, column in self._columns.items()}
+        self._columns = {tag: c for tag, c in columns.items() if not _gaps(c).all()}
+        self.kept = {step: kernels for step, kernels in self.kept.items() if step <= after}
 
     def label(self, labels: Mapping[str, str]) -> None:
         self.labels = dict(labels)
@@ -98,6 +118,20 @@ class History:
             tag[start:]: column[row] for tag, column in self._columns.items() if row < len(self)
         }
 
+    def measured(self, tag: str) -> dict[int, float]:
+        """A curve by step, without its gaps. A NaN here was measured: the value is undefined."""
+        column = self._column(tag)
+        rows = np.flatnonzero(~_gaps(column)).tolist()
+        return {self._steps[row]: column[row] for row in rows}
+
+    def kernels(self, part: str) -> dict[int, Tensor]:
+        """A layer's (rows, rows) kernel κ by step, not centred. It needs `keep_kernels=True`."""
+        found = {step: own[part] for step, own in sorted(self.kept.items()) if part in own}
+        if not found:
+            parts = ", ".join(self._kept_parts())
+            raise KeyError(f"No kernel of {part!r} was kept. The layers are: {parts}")
+        return found
+
     def curves(self, quantity: str) -> dict[str, list[float]]:
         """One quantity's columns, by part."""
         start = f"{self.name}_{quantity}/"
@@ -106,6 +140,7 @@ class History:
     def to_csv(self, path: str | PathLike[str]) -> None:
         """Write a row for each step and a column for each tag, in UTF-8.
 
+        A cell is empty where its tag was not measured, and `nan` where the value is undefined.
         A tag that starts with `=`, `+`, `-` or `@` gets a leading `'`, so that a spreadsheet does
         not run it as a formula.
         """
@@ -113,7 +148,7 @@ class History:
         with Path(path).expanduser().open("w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file)
             writer.writerow(["step", *header])
-            writer.writerows(zip(self._steps, *self._columns.values(), strict=True))
+            writer.writerows(zip(self._steps, *map(_cells, self._columns.values()), strict=True))
 
     def to_frame(self) -> "pandas.DataFrame":
         """A pandas DataFrame, indexed by step. pandas must be installed."""
@@ -124,9 +159,39 @@ class History:
 
     def plot(self, quantities: "str | list[str] | None" = None) -> "Figure":
         """A matplotlib figure with a plot for each of some quantities; by default the main six."""
-        measured = dict.fromkeys(tag[len(self.name) + 1 :].partition("/")[0] for tag in self)
-        curves = {quantity: self.curves(quantity) for quantity in measured}
-        return curves_figure(self.steps, curves, self.labels, quantities)
+        return curves_figure(self.by_quantity(), self.labels, quantities)
+
+    def plot_kernels(
+        self, parts: str | Iterable[str] | None = None, steps: int | Iterable[int] | None = None
+    ) -> "Figure":
+        """Heat maps of the centred kernels, with a row for each layer and a column for each step.
+
+        By default, up to five of each, evenly spaced. It needs `keep_kernels=True`.
+        """
+        parts = _spaced(self._kept_parts()) if parts is None else parts
+        kernels = {
+            part: self.kernels(part) for part in ([parts] if isinstance(parts, str) else parts)
+        }
+        if not kernels:
+            raise ValueError(f"`parts` is empty. Pass some of: {', '.join(self._kept_parts())}.")
+        kept = sorted({step for own in kernels.values() for step in own})
+        shown: Any = [steps] if isinstance(steps, Integral) else steps
+        shown = _spaced(kept) if shown is None else list(map(int, shown))
+        if not shown or not set(shown) <= set(kept):
+            raise ValueError(f"`steps` is {steps}. Pass some of the steps with kernels: {kept}.")
+        chosen = {part: {s: own[s] for s in shown if s in own} for part, own in kernels.items()}
+        return kernels_figure(
+            {p: own for p, own in chosen.items() if own}, self.labels, self.row_targets
+        )
+
+    def by_quantity(self) -> dict[str, dict[str, dict[int, float]]]:
+        """All that was `measured`, by quantity and part."""
+        found: dict[str, dict[str, dict[int, float]]] = {}
+        for tag in self:
+            quantity, _, part = tag[len(self.name) + 1 :].partition("/")
+            if points := self.measured(tag):
+                found.setdefault(quantity, {})[part] = points
+        return found
 
     def saved(self) -> dict[str, Any]:
         columns = {tag: torch.from_numpy(np.array(c)) for tag, c in self._columns.items()}
@@ -140,5 +205,31 @@ class History:
         history.labels = dict(saved["labels"])
         history._steps = array("q", saved["steps"].tolist())
         for tag, column in saved["columns"].items():
-            history._columns[name + tag[start:]] = array("d", column.tolist())
+            history._columns[name + tag[start:]] = array("d", column.double().numpy().tobytes())
         return history
+
+    def _column(self, tag: str) -> "array[float]":
+        if tag not in self._columns:
+            raise KeyError(f"{tag!r} was not measured. The tags are: {', '.join(self._columns)}")
+        return self._columns[tag]
+
+    def _kept_parts(self) -> list[str]:
+        if not self.kept:
+            raise ValueError(
+                "No kernels were kept. Pass `keep_kernels=True` to the monitor or the tracker."
+            )
+        return list(dict.fromkeys(part for own in self.kept.values() for part in own))
+
+
+def _gaps(column: "array[float]") -> "np.typing.NDArray[np.bool_]":
+    gaps: np.typing.NDArray[np.bool_] = np.frombuffer(column, np.int64) == _GAP_BITS
+    return gaps
+
+
+def _cells(column: "array[float]") -> Iterator[float | str]:
+    return ("" if is_gap else value for value, is_gap in zip(column, _gaps(column), strict=True))
+
+
+def _spaced(items: list[Any]) -> list[Any]:
+    places = np.linspace(0, len(items) - 1, min(len(items), _MOST_MAPS)).round()
+    return [items[int(place)] for place in places]

@@ -1,0 +1,146 @@
+"""Which rows a kernel's heat map shows, and a figure of such maps over layers and steps."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nhl_lightning.functional.alignment import as_targets
+from nhl_lightning.functional.centred import CentredMatrix
+from nhl_lightning.quantities.targets import unlabelled
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+#: With more classes than this, their blocks are too small to see, so each becomes one cell.
+_MOST_BLOCKS = 20
+_MOST_CLASSES, _ROWS_A_CLASS = 45, 8
+_MOST_ROWS_DRAWN, _MOST_TICKS = 256, 10
+
+
+@dataclass(frozen=True)
+class Cells:
+    """What stands along both axes of a heat map: rows, or the means of classes."""
+
+    rows: Tensor
+    #: In words.
+    order: str = "rows, unsorted"
+    #: Of each cell, where the targets are classes.
+    classes: list[int] = field(default_factory=list)
+    #: Where cells are classes: 1 where a row belongs to a cell.
+    members: Tensor | None = None
+
+    @classmethod
+    def of(cls, targets: Tensor | None, count: int, most: int, device: torch.device) -> "Cells":
+        """At most `most` of `count` rows, evenly spaced in the order of their `as_targets`."""
+        spaced = torch.arange(min(count, most), device=device) * count // min(count, most)
+        if targets is None:
+            return cls(spaced)
+        key = _sorting_key(targets)
+        order = key.argsort(stable=True)
+        if key.is_floating_point():
+            return cls(order[spaced], "rows, by target")
+        labels = key[order].tolist()
+        sizes = Counter(labels)
+        common = sorted(label for label, size in sizes.most_common(_MOST_CLASSES) if size > 1)
+        if len(sizes) <= _MOST_BLOCKS or len(common) < 2:
+            shown = [labels[index * count // len(spaced)] for index in range(len(spaced))]
+            return cls(order[spaced], "rows, by class", shown)
+        firsts = {label: labels.index(label) for label in common}
+        places = [firsts[c] + n for c in common for n in range(min(sizes[c], _ROWS_A_CLASS))]
+        rows = order[torch.tensor(places, device=device)]
+        members = torch.tensor(common, device=device)[:, None] == key[rows]
+        return cls(rows, "class means", common, members)
+
+    def pooled(self, kernel: Tensor) -> Tensor:
+        """From the kernel of `rows` to that of the cells. A leading axis may list layers."""
+        if self.members is None:
+            return kernel
+        # A row is like itself whatever was learnt, which would light up the diagonal.
+        members = self.members.to(kernel.dtype)
+        others = 1 - torch.eye(len(self.rows), dtype=kernel.dtype, device=kernel.device)
+        return members @ (kernel * others) @ members.T / (members @ others @ members.T)
+
+
+def _sorting_key(targets: Tensor) -> Tensor:
+    if targets.ndim == 1:
+        return targets
+    if not bool(((targets == 0) | (targets == 1)).all()):
+        return targets[:, 0]
+    return targets.argmax(1) if targets.shape[1] > 1 else targets[:, 0].long()
+
+
+def kernels_figure(
+    kernels: Mapping[str, Mapping[int, Tensor]], labels: Mapping[str, str], targets: Tensor | None
+) -> "Figure":
+    """A row of heat maps for each part, and a column for each step."""
+    from matplotlib.figure import Figure
+
+    steps = sorted({step for own in kernels.values() for step in own})
+    size = 1.9 * len(steps) + 1.5, 1.85 * len(kernels) + 0.7
+    figure = Figure(size, layout="constrained")
+    grid = figure.subplots(len(kernels), len(steps), squeeze=False)
+    orders: dict[str, None] = {}
+    for (part, own), line in zip(kernels.items(), grid, strict=True):
+        cells = _cells_of(targets, len(next(iter(own.values()))))
+        orders[cells.order] = None
+        maps = {step: cells.pooled(_centred(kernel, cells.rows)) for step, kernel in own.items()}
+        limit = saturation(
+            np.concatenate([values.nan_to_num().numpy() for values in maps.values()])
+        )
+        for step, axes in zip(steps, line, strict=True):
+            axes.set(xticks=[], yticks=[])
+            if step in maps:
+                picture = axes.imshow(maps[step].numpy(), cmap="RdBu_r", vmin=-limit, vmax=limit)
+                _mark_classes(axes, cells.classes)
+                if maps[step].isnan().any():
+                    axes.text(0.5, 0.5, "undefined", ha="center", transform=axes.transAxes)
+        line[0].set_ylabel(labels.get(part, part.replace("_", " ")), parse_math=False)
+        figure.colorbar(picture, ax=line, aspect=12, pad=0.02)
+    for step, axes in zip(steps, grid[0], strict=True):
+        axes.set_title(f"step {step}", fontsize="medium")
+    caption = f"Centred kernel over its mean diagonal.\nBoth axes: {'; '.join(orders)}."
+    figure.supxlabel(caption.replace("\n", " ") if len(steps) > 2 else caption, fontsize="small")
+    return figure
+
+
+def saturation(values: "np.typing.NDArray[np.float64]") -> float:
+    """The size from which colours saturate, so that a few strong entries do not hide the rest."""
+    sizes = np.abs(values).ravel()
+    strong = int(0.98 * (len(sizes) - 1))
+    return float(np.partition(sizes, strong)[strong]) or float(sizes.max())
+
+
+def _cells_of(targets: Tensor | None, count: int) -> Cells:
+    host = torch.device("cpu")
+    if targets is None or len(targets) != count:
+        return Cells.of(None, count, _MOST_ROWS_DRAWN, host)
+    labelled = (~unlabelled(targets.reshape(count, -1)).any(1)).nonzero()[:, 0]
+    if not len(labelled):
+        return _cells_of(None, count)
+    cells = Cells.of(as_targets(targets[labelled]), len(labelled), _MOST_ROWS_DRAWN, host)
+    return Cells(labelled[cells.rows], cells.order, cells.classes, cells.members)
+
+
+def _centred(kernel: Tensor, rows: Tensor) -> Tensor:
+    """Over its mean diagonal, and NaN where it varies by no more than its rounding."""
+    centred = CentredMatrix(kernel)
+    unit = centred.matrix.diagonal().mean().where(centred.varies, torch.nan)
+    return centred.matrix[rows[:, None], rows] / unit
+
+
+def _mark_classes(axes: "Axes", classes: list[int]) -> None:
+    ticks, start = {}, -0.5
+    for label, cells in groupby(classes):
+        size = len(list(cells))
+        ticks[start + size / 2], start = str(label), start + size
+    shown = list(ticks)[:: max(1, -(-len(ticks) // _MOST_TICKS))]
+    for set_ticks in (axes.set_xticks, axes.set_yticks):
+        set_ticks(shown, [ticks[place] for place in shown], fontsize=6)
+    axes.tick_params(length=0)
