@@ -89,6 +89,8 @@ def run_tests(table: Table, options: list[str]) -> None:
         report = Path(folder, "report.xml")
         command = [sys.executable, "-m", "pytest", "tests", "-m", "gpu", "-q", "-rfEs", *options]
         command += ["--tb=short", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
+        # The machine's own versions of the dependencies may warn. Only a notice is a failure.
+        command += ["-W", "default", "-W", "error:NHLMonitor", "-W", "error:Tracker"]
         command.append(f"--junitxml={report}")
         with subprocess.Popen(command, cwd=ROOT, env=os.environ | variables) as tests:
             try:

@@ -20,6 +20,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 os.environ["JSONARGPARSE_DEPRECATION_WARNINGS"] = "off"
 # cuBLAS reads this once, and deterministic mode needs it.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+# Where mpi4py is installed without libmpi, importing it raises, and with it every `Trainer()`.
+sys.modules["mpi4py"] = None
 
 OPTIONAL = "hypothesis|jsonargparse|mlflow|pandas|sklearn|transformers|wandb"
 SECOND_DEVICE = pytest.StashKey()

@@ -42,10 +42,20 @@ def without(*packages):
     return os.getcwd()
 
 
+def with_a_broken_mpi():
+    """As on GPU images that have mpi4py and no libmpi."""
+    for folder in ("mpi4py", "mpi4py-4.0.0.dist-info"):
+        Path(folder).mkdir()
+    Path("mpi4py/__init__.py").touch()
+    Path("mpi4py/MPI.py").write_text("raise RuntimeError('cannot load MPI library')")
+    Path("mpi4py-4.0.0.dist-info/METADATA").write_text("Name: mpi4py\nVersion: 4.0.0\n")
+
+
 @pytest.mark.slow
 @simulating
 def test_a_rehearsal_without_the_optional_packages():
     path = without(*OPTIONAL.split("|"), "xdist")
+    with_a_broken_mpi()
     done = run(ROOT / "gpu_check.py", "--rehearse", PYTHONPATH=path)
     assert done.returncode == 0, done.stdout + done.stderr
     lines = done.stdout.rpartition("\n\n")[2].splitlines()
@@ -98,6 +108,20 @@ def test_what_goes_wrong_in_the_tests_fails_the_check(source, row, tmp_path, mon
     gpu_check.run_tests(table := gpu_check.Table(), [])
     assert row in table.rows
     assert not table.passed
+
+
+@pytest.mark.parametrize(
+    ("text", "passed"), [("torch.old is deprecated", True), ("NHLMonitor: it failed", False)]
+)
+def test_only_a_notice_is_a_warning_that_fails_the_check(text, passed, tmp_path, monkeypatch):
+    Path("tests").mkdir()
+    Path("pytest.ini").write_text("[pytest]\nfilterwarnings = error")
+    Path("tests/test_own.py").write_text(
+        f"import pytest, warnings\n@pytest.mark.gpu\ndef test_it(): warnings.warn({text!r})"
+    )
+    monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
+    gpu_check.run_tests(table := gpu_check.Table(), [])
+    assert table.passed == passed
 
 
 def test_tests_that_hang_are_stopped(tmp_path, monkeypatch):
