@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from nhl_lightning import LadderError, Tracker, measure, read_ladder
-from nhl_lightning.reader import memory
+from nhl_lightning.reader.layers import memory
 from tests import networks
 from tests.reader.test_checks import scaling
 

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations
 
 from nhl_lightning import LadderError, measure, read_ladder
 from nhl_lightning.models import EquilibriumNetwork
-from nhl_lightning.reader import wiring
+from nhl_lightning.reader.values import wiring
 from tests import hooks, oracle
 
 

@@ -3,12 +3,12 @@
 Other parts import from here alone.
 """
 
-from nhl_lightning.reader.assembly import Extras
-from nhl_lightning.reader.checks import Check, check_finite, judged, settle, stacked
+from nhl_lightning.reader.graph.stored import ScaledParameter
 from nhl_lightning.reader.read import Reading, copied, read, read_ladder
-from nhl_lightning.reader.stored import ScaledParameter
+from nhl_lightning.reader.record.tape import tensors_in
 from nhl_lightning.reader.tables import table_scales
-from nhl_lightning.reader.tape import tensors_in
+from nhl_lightning.reader.values.assembly import Extras
+from nhl_lightning.reader.values.checks import Check, check_finite, judged, settle, stacked
 
 __all__ = [
     "Check",

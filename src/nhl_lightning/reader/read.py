@@ -15,16 +15,16 @@ from nhl_lightning.probe.call import Call
 from nhl_lightning.probe.guard import undisturbed
 from nhl_lightning.probe.modules import Model, Modules
 from nhl_lightning.probe.probe import Probe, as_probe
-from nhl_lightning.reader.architecture import Architecture, Key
-from nhl_lightning.reader.assembly import Assembly, Extras
-from nhl_lightning.reader.checks import Check, check_architecture, check_inputs, settle
-from nhl_lightning.reader.inspection import refresh
-from nhl_lightning.reader.memory import Memory
-from nhl_lightning.reader.positions import Sampler
-from nhl_lightning.reader.replay import extend_chain
-from nhl_lightning.reader.rows import Layout, check_rows
-from nhl_lightning.reader.stored import LayerParameters
-from nhl_lightning.reader.tape import Tape, record
+from nhl_lightning.reader.graph.stored import LayerParameters
+from nhl_lightning.reader.layers.architecture import Architecture, Key
+from nhl_lightning.reader.layers.inspection import refresh
+from nhl_lightning.reader.layers.memory import Memory
+from nhl_lightning.reader.record.tape import Tape, record
+from nhl_lightning.reader.values.assembly import Assembly, Extras
+from nhl_lightning.reader.values.checks import Check, check_architecture, check_inputs, settle
+from nhl_lightning.reader.values.positions import Sampler
+from nhl_lightning.reader.values.replay import extend_chain
+from nhl_lightning.reader.values.rows import Layout, check_rows
 
 
 @dataclass

@@ -5,10 +5,10 @@ from torch import Tensor
 from nhl_lightning.probe.call import Call
 from nhl_lightning.probe.guard import undisturbed
 from nhl_lightning.probe.modules import Model, Modules
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.nodes import Node
-from nhl_lightning.reader.stored import Scale, scalar_step, trace
-from nhl_lightning.reader.tape import record
+from nhl_lightning.reader.graph.stored import Scale, scalar_step, trace
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node
+from nhl_lightning.reader.record.tape import record
 
 
 def table_scales(model: Model, call: Call) -> dict[Tensor, float]:

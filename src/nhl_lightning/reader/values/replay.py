@@ -6,12 +6,12 @@ from torch import Tensor
 
 from nhl_lightning.functional.precision import widened
 from nhl_lightning.functional.tangent import spectral_radii
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.architecture import Architecture
-from nhl_lightning.reader.axis import features, permutation
-from nhl_lightning.reader.nodes import Node, ancestors, evaluate
-from nhl_lightning.reader.signal import Signal
-from nhl_lightning.reader.stored import is_layout
+from nhl_lightning.reader.graph.axis import features, permutation
+from nhl_lightning.reader.graph.signal import Signal
+from nhl_lightning.reader.graph.stored import is_layout
+from nhl_lightning.reader.layers.architecture import Architecture
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node, ancestors, evaluate
 
 
 def loop_radii(state: Signal, result: Signal) -> Float[Tensor, " rows"]:

@@ -18,9 +18,9 @@ from nhl_lightning._compat.dispatch import (
 from nhl_lightning.ladder import LadderError
 from nhl_lightning.probe.call import Call
 from nhl_lightning.probe.modules import Model
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.nodes import Node
-from nhl_lightning.reader.stored import parameters_of
+from nhl_lightning.reader.graph.stored import parameters_of
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node
 
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 

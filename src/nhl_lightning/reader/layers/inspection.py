@@ -5,10 +5,14 @@ from dataclasses import replace
 from nhl_lightning.ladder import LadderError
 from nhl_lightning.ladder.ladder import numbered_part
 from nhl_lightning.probe.modules import Modules, is_matrix
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.architecture import Architecture, HiddenLayer
-from nhl_lightning.reader.chain import cut_chain, with_difference
-from nhl_lightning.reader.feature_sets import (
+from nhl_lightning.reader.graph.masks import foreign_arguments
+from nhl_lightning.reader.graph.op_graph import OpGraph
+from nhl_lightning.reader.graph.reordering import reordered
+from nhl_lightning.reader.graph.stored import parameters_of, scalar_step
+from nhl_lightning.reader.graph.topology import Topology
+from nhl_lightning.reader.layers.architecture import Architecture, HiddenLayer
+from nhl_lightning.reader.layers.chain import cut_chain, with_difference
+from nhl_lightning.reader.layers.feature_sets import (
     Namer,
     free_part,
     further_activations,
@@ -16,24 +20,20 @@ from nhl_lightning.reader.feature_sets import (
     main_layer,
     residual_streams,
 )
-from nhl_lightning.reader.identity import fits_fan_in
-from nhl_lightning.reader.masks import foreign_arguments
-from nhl_lightning.reader.nodes import HALF, Node, ancestors, recompute
-from nhl_lightning.reader.op_graph import OpGraph
-from nhl_lightning.reader.outline import (
+from nhl_lightning.reader.layers.identity import fits_fan_in
+from nhl_lightning.reader.layers.outline import (
     BrokenChainError,
     Tail,
     deepest,
     gives_logits,
     without_starting_copy,
 )
-from nhl_lightning.reader.reordering import reordered
-from nhl_lightning.reader.rows import dependent_rows
-from nhl_lightning.reader.search import find_hidden_layers
-from nhl_lightning.reader.stored import parameters_of, scalar_step
-from nhl_lightning.reader.tape import Tape
-from nhl_lightning.reader.topology import Topology
-from nhl_lightning.reader.weight_layers import EMBEDDING, wire
+from nhl_lightning.reader.layers.search import find_hidden_layers
+from nhl_lightning.reader.layers.weight_layers import EMBEDDING, wire
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import HALF, Node, ancestors, recompute
+from nhl_lightning.reader.record.tape import Tape
+from nhl_lightning.reader.values.rows import dependent_rows
 
 
 def refresh(tape: Tape, differentiable: bool) -> None:

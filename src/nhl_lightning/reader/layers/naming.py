@@ -9,11 +9,11 @@ from torch import Tensor
 
 from nhl_lightning.ladder import Activation, LadderError
 from nhl_lightning.ladder.activations import CATALOGUE, identify
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.axis import varying_dims
-from nhl_lightning.reader.nodes import Node
-from nhl_lightning.reader.op_graph import OpGraph
-from nhl_lightning.reader.stored import is_layout
+from nhl_lightning.reader.graph.axis import varying_dims
+from nhl_lightning.reader.graph.op_graph import OpGraph
+from nhl_lightning.reader.graph.stored import is_layout
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node
 
 
 def _no_single_function(_: Tensor) -> NoReturn:

@@ -4,18 +4,18 @@ import math
 from collections.abc import Sequence
 
 from nhl_lightning.ladder.link import Role
-from nhl_lightning.reader import axis as axes
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.affine import NotPerFeatureError, then
-from nhl_lightning.reader.architecture import HiddenLayer
-from nhl_lightning.reader.chain import inputs_of
-from nhl_lightning.reader.dense import Dense, as_convolution
-from nhl_lightning.reader.nodes import Node
-from nhl_lightning.reader.routing import ROUTED
-from nhl_lightning.reader.signal import Signal
-from nhl_lightning.reader.stored import scalar_step
-from nhl_lightning.reader.topology import Topology
-from nhl_lightning.reader.wiring import Path, WiredLink, bare_map
+from nhl_lightning.reader.graph import axis as axes
+from nhl_lightning.reader.graph.affine import NotPerFeatureError, then
+from nhl_lightning.reader.graph.dense import Dense, as_convolution
+from nhl_lightning.reader.graph.routing import ROUTED
+from nhl_lightning.reader.graph.signal import Signal
+from nhl_lightning.reader.graph.stored import scalar_step
+from nhl_lightning.reader.graph.topology import Topology
+from nhl_lightning.reader.layers.architecture import HiddenLayer
+from nhl_lightning.reader.layers.chain import inputs_of
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node
+from nhl_lightning.reader.values.wiring import Path, WiredLink, bare_map
 
 EMBEDDING = "it is an embedding table, which has no group norm"
 

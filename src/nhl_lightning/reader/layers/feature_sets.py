@@ -8,14 +8,14 @@ from dataclasses import replace
 from nhl_lightning.ladder.activations import CATALOGUE
 from nhl_lightning.ladder.ladder import number_of
 from nhl_lightning.probe.modules import common_name
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.architecture import Architecture, HiddenLayer, hidden_layer_at
-from nhl_lightning.reader.axis import Axis, forward
-from nhl_lightning.reader.nodes import Node
-from nhl_lightning.reader.search import activation_ends
-from nhl_lightning.reader.signal import Signal
-from nhl_lightning.reader.tape import Scope
-from nhl_lightning.reader.topology import Residual, Topology
+from nhl_lightning.reader.graph.axis import Axis, forward
+from nhl_lightning.reader.graph.signal import Signal
+from nhl_lightning.reader.graph.topology import Residual, Topology
+from nhl_lightning.reader.layers.architecture import Architecture, HiddenLayer, hidden_layer_at
+from nhl_lightning.reader.layers.search import activation_ends
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node
+from nhl_lightning.reader.record.tape import Scope
 
 #: Gives the name of a weight layer, from its op.
 Namer = Callable[[Node], str]

@@ -2,9 +2,9 @@
 
 import torch
 
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.nodes import Node
-from nhl_lightning.reader.op_graph import OpGraph
+from nhl_lightning.reader.graph.op_graph import OpGraph
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node
 
 ROUTED = "only some rows are routed to it, and which ones changes with the weights"
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.dense import Dense, unit_readout
-from nhl_lightning.reader.nodes import Node
-from nhl_lightning.reader.op_graph import OpGraph
+from nhl_lightning.reader.graph.dense import Dense, unit_readout
+from nhl_lightning.reader.graph.op_graph import OpGraph
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node
 
 _SOFTMAX_PARTS = {"amax", "div", "max", "sub", "sum"}
 

@@ -10,13 +10,13 @@ from torch import Tensor
 from nhl_lightning.ladder import Ladder, Rung, WeightLayer
 from nhl_lightning.ladder.ladder import number_of, numbered_part
 from nhl_lightning.ladder.link import times
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.architecture import Architecture, Key
-from nhl_lightning.reader.nodes import Node
-from nhl_lightning.reader.positions import Collector, Sampler, joined
-from nhl_lightning.reader.replay import loop_radii, output_gradients
-from nhl_lightning.reader.rows import MIXED_ROWS, dependent_rows
-from nhl_lightning.reader.signal import Signal
+from nhl_lightning.reader.graph.signal import Signal
+from nhl_lightning.reader.layers.architecture import Architecture, Key
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node
+from nhl_lightning.reader.values.positions import Collector, Sampler, joined
+from nhl_lightning.reader.values.replay import loop_radii, output_gradients
+from nhl_lightning.reader.values.rows import MIXED_ROWS, dependent_rows
 
 #: The most gradient values to hold for the tangent kernel: 1 GB in float32.
 _MOST_GRADIENTS = 2**28

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.axis import Axis, per_feature
-from nhl_lightning.reader.nodes import Node
-from nhl_lightning.reader.stored import Scale, ScaledParameter, is_layout, trace
+from nhl_lightning.reader.graph.axis import Axis, per_feature
+from nhl_lightning.reader.graph.stored import Scale, ScaledParameter, is_layout, trace
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 from functools import reduce
 
-from nhl_lightning.reader import axis as axes
-from nhl_lightning.reader.affine import is_affine
-from nhl_lightning.reader.axis import Axis
-from nhl_lightning.reader.dense import Dense, as_dense
-from nhl_lightning.reader.nodes import Node
+from nhl_lightning.reader.graph import axis as axes
+from nhl_lightning.reader.graph.affine import is_affine
+from nhl_lightning.reader.graph.axis import Axis
+from nhl_lightning.reader.graph.dense import Dense, as_dense
+from nhl_lightning.reader.record.nodes import Node
 
 
 class OpGraph:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from jaxtyping import Float
 from torch import Tensor
 
-from nhl_lightning.reader.axis import Axis, features
-from nhl_lightning.reader.nodes import Node
+from nhl_lightning.reader.graph.axis import Axis, features
+from nhl_lightning.reader.record.nodes import Node
 
 
 class Signal(NamedTuple):

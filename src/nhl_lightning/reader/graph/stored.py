@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.nodes import Node, ancestors
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node, ancestors
 
 #: A scale that lives in a tensor stays there, so that reading it does not sync the host.
 Scale = float | Tensor

@@ -6,20 +6,20 @@ from itertools import pairwise
 
 from nhl_lightning.ladder.ladder import numbered_part
 from nhl_lightning.ladder.link import Role
-from nhl_lightning.reader import axis as axes
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.affine import Affine, NotPerFeatureError, then
-from nhl_lightning.reader.architecture import Architecture, HiddenLayer, hidden_layer_at
-from nhl_lightning.reader.axis import Axis
-from nhl_lightning.reader.dense import Dense
-from nhl_lightning.reader.identity import identity_layer
-from nhl_lightning.reader.naming import PER_NEURON
-from nhl_lightning.reader.nodes import Node
-from nhl_lightning.reader.op_graph import OpGraph
-from nhl_lightning.reader.outline import BrokenChainError, Tail, outline
-from nhl_lightning.reader.signal import Signal
-from nhl_lightning.reader.stored import identity
-from nhl_lightning.reader.wiring import Path, WiredLink, along
+from nhl_lightning.reader.graph import axis as axes
+from nhl_lightning.reader.graph.affine import Affine, NotPerFeatureError, then
+from nhl_lightning.reader.graph.axis import Axis
+from nhl_lightning.reader.graph.dense import Dense
+from nhl_lightning.reader.graph.op_graph import OpGraph
+from nhl_lightning.reader.graph.signal import Signal
+from nhl_lightning.reader.graph.stored import identity
+from nhl_lightning.reader.layers.architecture import Architecture, HiddenLayer, hidden_layer_at
+from nhl_lightning.reader.layers.identity import identity_layer
+from nhl_lightning.reader.layers.naming import PER_NEURON
+from nhl_lightning.reader.layers.outline import BrokenChainError, Tail, outline
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node
+from nhl_lightning.reader.values.wiring import Path, WiredLink, along
 
 
 def cut_chain(graph: OpGraph, tail: Tail, names: Mapping[Node, str]) -> Architecture:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from jaxtyping import Float
 from torch import Tensor
 
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.nodes import Node
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node
 
 
 class Axis(NamedTuple):

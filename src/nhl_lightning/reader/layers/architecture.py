@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 
 from nhl_lightning.ladder import Activation
 from nhl_lightning.ladder.ladder import number_of
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.axis import Axis
-from nhl_lightning.reader.naming import name_activation
-from nhl_lightning.reader.nodes import Node
-from nhl_lightning.reader.op_graph import OpGraph
-from nhl_lightning.reader.reordering import Reordered
-from nhl_lightning.reader.signal import Signal
-from nhl_lightning.reader.wiring import WiredLink
+from nhl_lightning.reader.graph.axis import Axis
+from nhl_lightning.reader.graph.op_graph import OpGraph
+from nhl_lightning.reader.graph.reordering import Reordered
+from nhl_lightning.reader.graph.signal import Signal
+from nhl_lightning.reader.layers.naming import name_activation
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node
+from nhl_lightning.reader.values.wiring import WiredLink
 
 #: A part, and which of its signals.
 Key = tuple[str, str]

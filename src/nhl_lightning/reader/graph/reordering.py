@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
-from nhl_lightning.reader.axis import dims_of
-from nhl_lightning.reader.nodes import Node
-from nhl_lightning.reader.topology import Topology
+from nhl_lightning.reader.graph.axis import dims_of
+from nhl_lightning.reader.graph.topology import Topology
+from nhl_lightning.reader.record.nodes import Node
 
 #: The ops that can reorder values, and which argument holds those.
 _MOVED = dict.fromkeys(("flip", "gather", "index", "index_select", "roll"), 0)

@@ -6,11 +6,11 @@ function is the same either way, but the layer's size is not.
 
 import math
 
-from nhl_lightning.reader.affine import Affine
-from nhl_lightning.reader.dense import Dense
-from nhl_lightning.reader.nodes import Node
-from nhl_lightning.reader.op_graph import OpGraph
-from nhl_lightning.reader.stored import Scale, scalar_step, trace
+from nhl_lightning.reader.graph.affine import Affine
+from nhl_lightning.reader.graph.dense import Dense
+from nhl_lightning.reader.graph.op_graph import OpGraph
+from nhl_lightning.reader.graph.stored import Scale, scalar_step, trace
+from nhl_lightning.reader.record.nodes import Node
 
 
 def identity_layer(graph: OpGraph, dense: Dense, following: Dense, incoming: Affine | None) -> Node:

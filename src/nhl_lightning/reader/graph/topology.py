@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from nhl_lightning.reader import axis as axes
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.axis import Axis, axis_of
-from nhl_lightning.reader.dense import reduced_dims
-from nhl_lightning.reader.nodes import Node
-from nhl_lightning.reader.op_graph import OpGraph
-from nhl_lightning.reader.routing import routed_nodes
-from nhl_lightning.reader.stored import identity, parameters_of
+from nhl_lightning.reader.graph import axis as axes
+from nhl_lightning.reader.graph.axis import Axis, axis_of
+from nhl_lightning.reader.graph.dense import reduced_dims
+from nhl_lightning.reader.graph.op_graph import OpGraph
+from nhl_lightning.reader.graph.routing import routed_nodes
+from nhl_lightning.reader.graph.stored import identity, parameters_of
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node
 
 
 class Residual(NamedTuple):

@@ -8,9 +8,9 @@ import torch
 from nhl_lightning.ladder import LadderError
 from nhl_lightning.ladder.ladder import number_of
 from nhl_lightning.probe.call import Call
-from nhl_lightning.reader.architecture import Architecture, Key
-from nhl_lightning.reader.checks import Check, check_close, settle
-from nhl_lightning.reader.signal import Signal
+from nhl_lightning.reader.graph.signal import Signal
+from nhl_lightning.reader.layers.architecture import Architecture, Key
+from nhl_lightning.reader.values.checks import Check, check_close, settle
 
 _TRIAL_ROWS = 8
 _TOLERANCE = 1e-4

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from nhl_lightning.probe.modules import Modules
-from nhl_lightning.reader.architecture import Architecture, HiddenLayer
-from nhl_lightning.reader.inspection import inspect_tape
-from nhl_lightning.reader.nodes import Node, ancestors
-from nhl_lightning.reader.tape import Tape
+from nhl_lightning.reader.layers.architecture import Architecture, HiddenLayer
+from nhl_lightning.reader.layers.inspection import inspect_tape
+from nhl_lightning.reader.record.nodes import Node, ancestors
+from nhl_lightning.reader.record.tape import Tape
 
 _PLAIN = frozenset({bool, complex, float, int, str, NoneType}).union(
     (torch.device, torch.dtype, torch.layout, torch.memory_format)

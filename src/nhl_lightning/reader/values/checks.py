@@ -17,12 +17,12 @@ from nhl_lightning.functional.precision import moved
 from nhl_lightning.ladder import LadderError
 from nhl_lightning.ladder.ladder import number_of, numbered_part
 from nhl_lightning.probe.probe import not_finite_error
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.architecture import Architecture, HiddenLayer
-from nhl_lightning.reader.naming import PER_NEURON
-from nhl_lightning.reader.nodes import Node
-from nhl_lightning.reader.signal import Signal
-from nhl_lightning.reader.wiring import WiredLink
+from nhl_lightning.reader.graph.signal import Signal
+from nhl_lightning.reader.layers.architecture import Architecture, HiddenLayer
+from nhl_lightning.reader.layers.naming import PER_NEURON
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node
+from nhl_lightning.reader.values.wiring import WiredLink
 
 _ROWS, _NEURONS = 16, 32
 _TOLERANCE = 1e-5

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from nhl_lightning.ladder import Link
 from nhl_lightning.ladder.link import Role, times
-from nhl_lightning.reader.affine import Affine, constant, then
-from nhl_lightning.reader.dense import Dense, as_convolution, as_dense, unit_readout
-from nhl_lightning.reader.nodes import Node
-from nhl_lightning.reader.signal import Signal
-from nhl_lightning.reader.stored import LayerParameters, Scale, trace
+from nhl_lightning.reader.graph.affine import Affine, constant, then
+from nhl_lightning.reader.graph.dense import Dense, as_convolution, as_dense, unit_readout
+from nhl_lightning.reader.graph.signal import Signal
+from nhl_lightning.reader.graph.stored import LayerParameters, Scale, trace
+from nhl_lightning.reader.record.nodes import Node
 
 #: A signal, and then the result of each affine op that follows it.
 Path = Sequence[Signal]

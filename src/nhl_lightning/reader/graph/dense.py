@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from jaxtyping import Float
 from torch import Tensor
 
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.axis import Axis, axis_of, axis_over, permutation, varying_dims
-from nhl_lightning.reader.nodes import Node
-from nhl_lightning.reader.stored import Scale, scalar_step
+from nhl_lightning.reader.graph.axis import Axis, axis_of, axis_over, permutation, varying_dims
+from nhl_lightning.reader.graph.stored import Scale, scalar_step
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from torch import Tensor
 from nhl_lightning.ladder.ladder import Positions
 from nhl_lightning.probe.modules import Model
 from nhl_lightning.probe.probe import Probe
-from nhl_lightning.reader.masks import Mask, masks_of
+from nhl_lightning.reader.graph.masks import Mask, masks_of
 
 # Multiples of these, modulo 2³², spread evenly whatever their number (the R₂ sequence).
 _STRIDES, _MODULUS = (2654435769, 3242174889), 2**32

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from nhl_lightning.probe.call import Call
 from nhl_lightning.probe.modules import Model
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.nodes import Node
-from nhl_lightning.reader.topology import Topology
+from nhl_lightning.reader.graph.topology import Topology
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node
 
 _USUAL_NAMES = ("attention_mask", "decoder_attention_mask", "mask")
 

@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
-from nhl_lightning.reader import axis as axes
-from nhl_lightning.reader import ops
-from nhl_lightning.reader.architecture import HiddenLayer, hidden_layer_at
-from nhl_lightning.reader.axis import Axis, axis_over
-from nhl_lightning.reader.dense import reduced_dims
-from nhl_lightning.reader.nodes import Node, ancestors
-from nhl_lightning.reader.op_graph import OpGraph
-from nhl_lightning.reader.signal import Signal
-from nhl_lightning.reader.stored import identity
+from nhl_lightning.reader.graph import axis as axes
+from nhl_lightning.reader.graph.axis import Axis, axis_over
+from nhl_lightning.reader.graph.dense import reduced_dims
+from nhl_lightning.reader.graph.op_graph import OpGraph
+from nhl_lightning.reader.graph.signal import Signal
+from nhl_lightning.reader.graph.stored import identity
+from nhl_lightning.reader.layers.architecture import HiddenLayer, hidden_layer_at
+from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.record.nodes import Node, ancestors
 
 #: Ops that show a solver mixing iterates, so that one iteration is not the model's own map.
 _SOLVER_OPS = {"bmm", "cat", "stack", "write into a slice"}

@@ -1,0 +1,1 @@
+"""Stage 3: a plan of where the feature sets and the weight layers are."""

@@ -1,0 +1,1 @@
+"""Stage 4: a plan and a tape in, a checked ladder out."""
