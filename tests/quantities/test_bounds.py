@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import minimize
+from torch import nn
 
 from nhl_lightning import LadderError, measure, read_ladder
 from nhl_lightning.quantities import generalisation_bound, rademacher_bound
@@ -100,6 +101,21 @@ def test_the_generalisation_bounds():
     gap = 2 * 3 * factor * math.sqrt(2**2 + 1) + 3 * math.sqrt(math.log(2 / 0.1) / 800)
     found = generalisation_bound(ladder, 400, loss_lipschitz=3, delta=0.1, radius=2)
     assert found == pytest.approx(gap)
+
+
+@pytest.mark.parametrize("slopes", [[10], [10, 10], [3, 0.5, 20]])
+def test_the_rademacher_bound_holds_for_slopes_above_one(slopes):
+    layers = [(nn.LeakyReLU(slope), nn.Linear(2, 2, bias=False)) for slope in slopes]
+    net = nn.Sequential(nn.Linear(1, 2, bias=False), *sum(layers, ())[:-1], nn.Linear(2, 1, False))
+    for weight in net.parameters():
+        nn.init.ones_(weight)
+    inputs = torch.tensor([[-1.0], [-0.3], [0.5], [1.0]])
+    # The class holds f and -f, so on the one row x = -1 its complexity is at least |f(-1)|.
+    reached = net(inputs)[0].abs().item()
+    factor = math.sqrt(2 * (len(slopes) + 1) * math.log(2)) + 1
+    slack = math.prod(1 / min(1, slope) for slope in slopes)
+    bound = rademacher_bound(read_ladder(net, inputs), rows=1)
+    assert bound == pytest.approx(reached * factor * slack, rel=1e-5)
 
 
 @pytest.mark.parametrize(

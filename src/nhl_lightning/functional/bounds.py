@@ -42,9 +42,9 @@ def balanced_product(weights: Sequence[Tensor]) -> Scalar:
     return (torch.stack(sizes).prod() * torch.stack(gains).prod().sqrt().clamp_max(1)).to(dtype)
 
 
-def rademacher_factor(*, depth: int, rows: int, slope: float) -> float:
-    """(√(2 L log 2J) + 1) / √n of Theorem 10, where J = max(|σ(1)|, |σ(-1)|)."""
-    return (math.sqrt(2 * depth * math.log(2 * slope)) + 1) / math.sqrt(rows)
+def rademacher_factor(*, depth: int, rows: int) -> float:
+    """(√(2 L log 2) + 1) / √n of Theorem 10, for an activation whose slope is at most 1."""
+    return (math.sqrt(2 * depth * math.log(2)) + 1) / math.sqrt(rows)
 
 
 def _inverse(values: Tensor) -> Tensor:

@@ -61,11 +61,14 @@ def balanced_bound(ladder: Ladder) -> Scalar:
 
 @full_precision()
 def rademacher_bound(ladder: Ladder, rows: int, *, radius: float | None = None) -> Scalar:
-    """C · R · (√(2 L log 2J) + 1) / √n, from Theorem 10 of "Neural Hilbert Ladders".
+    """C · R · Π J · (√(2 L log 2) + 1) / √n, after Theorem 10 of "Neural Hilbert Ladders".
 
     It bounds the Rademacher complexity, on `rows` training inputs of norm at most `radius`, of all
     functions whose complexity is at most C, this network's balanced bound. `radius` defaults to
     the largest norm among the ladder's inputs. Raises `LadderError` where an assumption fails.
+
+    Each hidden layer has its J = max(|σ(1)|, |σ(-1)|). The paper has J inside the logarithm, which
+    is false for J > 1: σ / J has slope 1, so each layer scales the whole class by J.
     """
     if rows < 1:
         raise ValueError(f"`rows` is {rows}. Pass the size of the training set.")
@@ -74,7 +77,6 @@ def rademacher_bound(ladder: Ladder, rows: int, *, radius: float | None = None) 
     first, *later = ladder.chain()
     try:
         _require_homogeneous(ladder)
-        slope = _common_slope(ladder)
         if len(later[-1].matrix) > 1:
             raise LadderError(f"the network has {len(later[-1].matrix)} outputs, not one")
         if any(_is_used(link.bias) for link in later[:-1]):
@@ -84,7 +86,7 @@ def rademacher_bound(ladder: Ladder, rows: int, *, radius: float | None = None) 
     size = ladder.inputs.square().sum(1).amax() if radius is None else radius**2
     # A first-layer bias is one more input, always 1.
     reach = (size + _is_used(first.bias)) ** 0.5
-    factor = rademacher_factor(depth=ladder.depth, rows=rows, slope=slope)
+    factor = _slopes(ladder) * rademacher_factor(depth=ladder.depth, rows=rows)
     bound: Tensor = balanced_bound(ladder) * reach * factor
     return bound
 
@@ -119,9 +121,9 @@ def _require_homogeneous(ladder: Ladder) -> None:
             raise LadderError(f"the activation `{rung.activation.name}` is not 1-homogeneous")
 
 
-def _common_slope(ladder: Ladder) -> float:
-    """J = max(|σ(1)|, |σ(-1)|), which for a 1-homogeneous σ is its Lipschitz constant."""
-    return max(rung.activation.lipschitz or 1.0 for rung in ladder.rungs)
+def _slopes(ladder: Ladder) -> float:
+    """Π J. For a 1-homogeneous σ, J is its Lipschitz constant."""
+    return math.prod(rung.activation.lipschitz or 1.0 for rung in ladder.rungs)
 
 
 def _is_used(bias: Tensor | None) -> bool:

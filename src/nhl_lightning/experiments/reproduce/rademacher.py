@@ -47,7 +47,7 @@ def run(quick: bool, seeds: int | None = None) -> Result:
         found = [[agreement(*pair, depth, steps) for pair in sets] for depth in depths]
         by_neuron = [agreement(*sets[0], depth, steps, by_neuron=True) for depth in DEPTHS]
         planted = [agreement(x, x[..., 0].sign(), DEPTHS[0], steps) for x in inputs]
-    bounds = [[rademacher_factor(depth=depth, rows=n, slope=1.0) for n in rows] for depth in DEPTHS]
+    bounds = [[rademacher_factor(depth=depth, rows=n) for n in rows] for depth in DEPTHS]
     estimates = Estimates(
         rows,
         torch.stack(list(map(torch.stack, found))),
