@@ -2,6 +2,7 @@ import json
 import re
 import runpy
 import sys
+from base64 import b64decode
 from importlib import import_module
 from pathlib import Path
 
@@ -74,6 +75,46 @@ def test_a_report_needs_no_model(steps):
         "curves.pdf",
         "layers.png",
     }
+
+
+def reported(monitor, folder="out"):
+    fit(Model(), monitor, max_steps=12).save_checkpoint("last.ckpt")
+    cli.main(["report", "last.ckpt", "--out", folder])
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+@pytest.mark.slow
+def test_the_page_holds_its_pictures_and_keeps_a_name_as_text():
+    files = reported(NHLMonitor(name="<script>x</script>"))
+    page = files["report.html"].decode()
+    sources = re.findall(r'(?:src|href)="([^"]*)"', page)
+    pictures = [b64decode(source.removeprefix("data:image/png;base64,")) for source in sources]
+    assert pictures == [files["layers.png"], files["curves.png"]]
+    assert "<table>" in page
+    assert "<script" not in page
+    assert "<code>&lt;script&gt;x&lt;/script&gt;</code>" in page
+
+
+@pytest.mark.slow
+def test_a_report_replaces_an_earlier_one_whole_or_not_at_all(capsys):
+    resource = pytest.importorskip("resource")
+    Path("out").mkdir()
+    Path("out/mine.png").write_text("mine")
+    before = reported(NHLMonitor())
+    fit(Model(), NHLMonitor(quantities=["drift"]), max_steps=12).save_checkpoint("other.ckpt")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    capsys.readouterr()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        with pytest.raises(SystemExit, match="2"):
+            cli.main(["report", "other.ckpt", "--out", "out"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "cannot write into 'out'" in line
+    assert {path.name: path.read_bytes() for path in Path("out").iterdir()} == before
+    cli.main(["report", "other.ckpt", "--out", "out"])
+    assert before.keys() - {path.name for path in Path("out").iterdir()} == {"layers.png"}
 
 
 class Unsafe:

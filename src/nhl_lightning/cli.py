@@ -1,14 +1,15 @@
 """The `nhl-lightning` command."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NoReturn
 
 from nhl_lightning.experiments.reproduce.registry import REPRODUCTIONS, reproduce
-from nhl_lightning.experiments.reproduce.report import describe, save
-from nhl_lightning.panels.report import write_report
+from nhl_lightning.experiments.reproduce.report import describe, result_files
+from nhl_lightning.panels.report import report_files, write_files
 from nhl_lightning.tracker.checkpoints import saved_results
 
 _NAMES = {**REPRODUCTIONS, "all": "each of the above"}
@@ -28,34 +29,43 @@ def _report(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Non
         _refuse(parser, f"cannot read '{options.checkpoint}': {error.strerror}.")
     except ValueError as error:
         _refuse(parser, str(error))
-    for path in write_report(results, _writable(parser, options.out)):
-        print(f"wrote {path}")
+    try:
+        files = report_files(results)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        _refuse(parser, f"the state in '{options.checkpoint}' is damaged: {error!r}.")
+    with _writing(parser, options.out) as folder:
+        paths = write_files(files, folder)
+    print("\n".join(f"wrote {path}" for path in paths))
 
 
 def _reproduce(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
-    folder, quick = _writable(parser, options.out), options.quick
+    quick = options.quick
+    # Fail now rather than after minutes of work.
+    with _writing(parser, options.out) as folder:
+        TemporaryFile(dir=folder).close()
     for name in REPRODUCTIONS if options.name == "all" else [options.name]:
         print(f"{name}{' (quick)' if quick else ''}: {REPRODUCTIONS[name]}", flush=True)
         result = reproduce(name, quick=quick, seeds=options.seeds)
-        picture, record = save(result, name, folder, quick=quick)
-        print(f"{describe(result.claims)}\n  wrote {picture} and {record}\n", flush=True)
+        print(describe(result.claims))
+        with _writing(parser, folder):
+            picture, record = write_files(result_files(result, name, quick=quick), folder)
+        print(f"  wrote {picture} and {record}\n", flush=True)
 
 
-def _writable(parser: argparse.ArgumentParser, path: Path) -> Path:
-    """Fail now rather than after minutes of work."""
+@contextmanager
+def _writing(parser: argparse.ArgumentParser, path: Path) -> Iterator[Path]:
     folder = path.expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=folder).close()
+        yield folder
     except OSError as error:
         _refuse(
             parser, f"cannot write into '{folder}': {error.strerror}. Pass another --out folder."
         )
-    return folder
 
 
 def _refuse(parser: argparse.ArgumentParser, message: str) -> NoReturn:
-    parser.exit(2, f"{parser.prog}: error: {message}\n")
+    parser.exit(2, f"{parser.prog}: error: {' '.join(message.splitlines())}\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -70,9 +80,13 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser(
         "report",
         help="write the curves, figures and summary that a checkpoint holds",
-        description="Write history.csv, summary.md and the figures. No model is needed.",
+        description="Write report.html, history.csv, summary.md and the figures. No model is needed.",
     )
-    report.add_argument("checkpoint", metavar="CHECKPOINT")
+    report.add_argument(
+        "checkpoint",
+        metavar="CHECKPOINT",
+        help="a checkpoint, a run's folder, or a tracker's saved state",
+    )
     report.add_argument("--name", help="the monitor's, if the checkpoint holds several")
     command = commands.add_parser(
         "reproduce",

@@ -1,6 +1,7 @@
 import csv
 import math
 import pickle
+import re
 import tracemalloc
 
 import pytest
@@ -101,6 +102,7 @@ def test_a_gap_is_no_undefined_value_even_after_saving():
         expected = {0: 0.1, 2: 0.2, 3: math.nan, 6: 0.3}
         assert history.measured("nhl_score/x") == pytest.approx(expected, nan_ok=True)
         assert list(history.measured("nhl_drift/x")) == [0, 1, 2, 3, 4]
+        assert [len(history.point(step)) for step in (1, 2, 3, 5, 7)] == [1, 2, 2, 1, 0]
         history.to_csv("h.csv")
         with open("h.csv", newline="") as file:
             cells = [row["nhl_score/x"] for row in csv.DictReader(file)]
@@ -159,3 +161,41 @@ def test_kernels_that_were_not_kept_are_refused():
         history.plot_kernels(["layer_2"])
     with pytest.raises(ValueError, match=r"\[0, 10, 20"):
         history.plot_kernels(steps=[5])
+
+
+def test_a_deep_model_is_drawn_against_depth_and_coloured_by_step():
+    def point(step):
+        return {
+            f"drift/blocks.{n}{end}": n + step + len(end) for n in range(12) for end in ("", ".fc")
+        }
+
+    figure = history_of({step: point(step) for step in (0, 5, 10)}).plot()
+    figure.savefig("drawn.png")
+    axes, bar = figure.axes
+    drawn = {(line.get_ydata()[0], tuple(line.get_color())) for line in axes.lines}
+    assert sorted(start for start, _ in drawn) == [0, 3, 5, 8, 10, 13]
+    assert len({colour for _, colour in drawn}) == 3
+    assert list(axes.lines[-1].get_ydata()) == list(range(13, 25))
+    assert bar.get_ylabel() == "step"
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == [
+        "blocks.*",
+        "blocks.*.fc",
+    ]
+
+
+def test_a_notebook_shows_a_table_and_a_picture_with_names_as_text():
+    history = history_of({0: {"drift/a": 0.0}, 7: {"drift/a": 0.25}})
+    history.label({"a": "<b>left</b>|*right*`"})
+    html = history._repr_html_()
+    cells = re.findall("<td>(.*?)</td>", html)
+    assert cells == ["<code>&lt;b&gt;left&lt;/b&gt;|*right*`</code>", "0 → 0.25"]
+    assert '<img src="data:image/png;base64,' in html
+    assert repr(history) == "History(2 steps from 0 to 7, 1 tags: drift)"
+    assert "Nothing" in History()._repr_html_()
+
+
+def test_saved_curves_of_the_wrong_length_are_refused():
+    saved = with_gaps().saved()
+    saved["steps"] = saved["steps"][1:]
+    with pytest.raises(ValueError, match="differ in length"):
+        History.from_saved(saved, "nhl")

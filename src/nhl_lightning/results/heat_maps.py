@@ -1,10 +1,10 @@
 """Which rows a kernel's heat map shows, and a figure of such maps over layers and steps."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from nhl_lightning.quantities.targets import unlabelled
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+Item = TypeVar("Item")
 
 #: With more classes than this, their blocks are too small to see, so each becomes one cell.
 _MOST_BLOCKS = 20
@@ -108,6 +110,12 @@ def kernels_figure(
     caption = f"Centred kernel over its mean diagonal.\nBoth axes: {'; '.join(orders)}."
     figure.supxlabel(caption.replace("\n", " ") if len(steps) > 2 else caption, fontsize="small")
     return figure
+
+
+def spaced(items: Sequence[Item], most: int = 5) -> list[Item]:
+    """Some items, evenly spaced from the first to the last."""
+    places = np.linspace(0, len(items) - 1, min(len(items), most)).round()
+    return [items[int(place)] for place in places]
 
 
 def saturation(values: "np.typing.NDArray[np.float64]") -> float:

@@ -8,14 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nhl_lightning.results.figure import curves_figure
-from nhl_lightning.results.heat_maps import kernels_figure
+from nhl_lightning.results.heat_maps import kernels_figure, spaced
+from nhl_lightning.results.markdown import as_html, embedded, literal, number, rendered, table
 
 if TYPE_CHECKING:
     import pandas
@@ -25,8 +26,9 @@ if TYPE_CHECKING:
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 #: A gap is a NaN with bits that no arithmetic gives, so a column needs no mask beside it.
 _GAP_BITS = 0x7FF8_0000_0000_0001
-_GAP: float = struct.unpack("d", struct.pack("q", _GAP_BITS))[0]
-_MOST_MAPS = 5
+_GAP_BYTES = struct.pack("q", _GAP_BITS)
+_GAP: float = struct.unpack("d", _GAP_BYTES)[0]
+_MOST_LISTED = 16
 
 
 class History:
@@ -82,7 +84,28 @@ class History:
         return self._column(tag).tolist()
 
     def __repr__(self) -> str:
-        return f"History({len(self)} steps, {len(self._columns)} tags)"
+        span = f" from {self._steps[0]} to {self._steps[-1]}" if self._steps else ""
+        quantities = f": {', '.join(self.by_quantity())}" if self._columns else ""
+        kernels = f"; kernels at {len(self.kept)} steps" if self.kept else ""
+        return f"History({len(self)} steps{span}, {len(self._columns)} tags{quantities}{kernels})"
+
+    def _repr_html_(self) -> str:
+        """Each curve's first and last value, and the plots."""
+        if not (curves := self.by_quantity()):
+            return as_html("Nothing has been measured yet.")
+        parts = dict.fromkeys([*self.labels, *(part for own in curves.values() for part in own)])
+        rows = [
+            [
+                literal(self.labels.get(part, part)),
+                *(_ends(own.get(part)) for own in curves.values()),
+            ]
+            for part in parts
+        ]
+        header = [f"Step {self._steps[0]} → {self._steps[-1]}", *map(literal, curves)]
+        ends = as_html(table(header, [row for row in rows if any(row[1:])]))
+        if len(rows) > _MOST_LISTED:
+            ends = f"<details><summary>The first and last values</summary>{ends}</details>"
+        return ends + embedded(rendered(self.plot()), "The curves")
 
     def add(self, step: int, numbers: Mapping[str, float]) -> None:
         """Record a step, in place of any earlier record of it."""
@@ -112,11 +135,12 @@ class History:
         self.labels = dict(labels)
 
     def point(self, step: int) -> dict[str, float]:
-        """The first record from a step on, by "quantity/part"."""
+        """The first record from a step on, by "quantity/part", without its gaps."""
         row, start = bisect_left(self._steps, step), len(self.name) + 1
-        return {
+        cells = {
             tag[start:]: column[row] for tag, column in self._columns.items() if row < len(self)
         }
+        return {tag: value for tag, value in cells.items() if struct.pack("d", value) != _GAP_BYTES}
 
     def measured(self, tag: str) -> dict[int, float]:
         """A curve by step, without its gaps. A NaN here was measured: the value is undefined."""
@@ -144,11 +168,14 @@ class History:
         A tag that starts with `=`, `+`, `-` or `@` gets a leading `'`, so that a spreadsheet does
         not run it as a formula.
         """
-        header = ("'" * tag.startswith(_FORMULA_STARTS) + tag for tag in self._columns)
         with Path(path).expanduser().open("w", newline="", encoding="utf-8") as file:
-            writer = csv.writer(file)
-            writer.writerow(["step", *header])
-            writer.writerows(zip(self._steps, *map(_cells, self._columns.values()), strict=True))
+            self.write_csv(file)
+
+    def write_csv(self, file: TextIO) -> None:
+        header = ("'" * tag.startswith(_FORMULA_STARTS) + tag for tag in self._columns)
+        writer = csv.writer(file)
+        writer.writerow(["step", *header])
+        writer.writerows(zip(self._steps, *map(_cells, self._columns.values()), strict=True))
 
     def to_frame(self) -> "pandas.DataFrame":
         """A pandas DataFrame, indexed by step. pandas must be installed."""
@@ -168,7 +195,7 @@ class History:
 
         By default, up to five of each, evenly spaced. It needs `keep_kernels=True`.
         """
-        parts = _spaced(self._kept_parts()) if parts is None else parts
+        parts = spaced(self._kept_parts()) if parts is None else parts
         kernels = {
             part: self.kernels(part) for part in ([parts] if isinstance(parts, str) else parts)
         }
@@ -176,7 +203,7 @@ class History:
             raise ValueError(f"`parts` is empty. Pass some of: {', '.join(self._kept_parts())}.")
         kept = sorted({step for own in kernels.values() for step in own})
         shown: Any = [steps] if isinstance(steps, Integral) else steps
-        shown = _spaced(kept) if shown is None else list(map(int, shown))
+        shown = spaced(kept) if shown is None else list(map(int, shown))
         if not shown or not set(shown) <= set(kept):
             raise ValueError(f"`steps` is {steps}. Pass some of the steps with kernels: {kept}.")
         chosen = {part: {s: own[s] for s in shown if s in own} for part, own in kernels.items()}
@@ -206,6 +233,8 @@ class History:
         history._steps = array("q", saved["steps"].tolist())
         for tag, column in saved["columns"].items():
             history._columns[name + tag[start:]] = array("d", column.double().numpy().tobytes())
+        if {*map(len, history._columns.values())} - {len(history)}:
+            raise ValueError("The saved curves differ in length from their steps.")
         return history
 
     def _column(self, tag: str) -> "array[float]":
@@ -230,6 +259,7 @@ def _cells(column: "array[float]") -> Iterator[float | str]:
     return ("" if is_gap else value for value, is_gap in zip(column, _gaps(column), strict=True))
 
 
-def _spaced(items: list[Any]) -> list[Any]:
-    places = np.linspace(0, len(items) - 1, min(len(items), _MOST_MAPS)).round()
-    return [items[int(place)] for place in places]
+def _ends(points: Mapping[int, float] | None) -> str:
+    if not points:
+        return ""
+    return " → ".join(number(points[step]) for step in sorted({min(points), max(points)}))

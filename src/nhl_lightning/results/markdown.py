@@ -1,8 +1,15 @@
-"""Markdown that also reads well in a terminal."""
+"""Markdown that also reads well in a terminal, and its HTML for a notebook or a page."""
 
+import base64
+import io
 import math
 import re
 from collections.abc import Sequence
+from html import escape
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def literal(text: object) -> str:
@@ -23,7 +30,8 @@ def number(value: float | None) -> str:
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Columns that are empty throughout are left out."""
-    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
+    cells = ([cell.replace("|", "\\|") for cell in row] for row in (header, *rows))
+    columns = [column for column in zip(*cells, strict=True) if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]
     head, *body = zip(*columns, strict=True)
     lines = [head, ["-" * width for width in widths], *body]
@@ -38,3 +46,32 @@ def listed(names: Sequence[object], most: int = 5) -> str:
 
 def bullets(items: Sequence[str]) -> str:
     return "\n".join(f"- {item}" for item in items)
+
+
+def for_tensorboard(text: str) -> str:
+    """Its dialect keeps a bar in a code span inside its cell, and would show the backslash."""
+
+    def unescaped(row: re.Match[str]) -> str:
+        return re.sub(r"(`+).+?\1(?!`)", lambda span: span[0].replace("\\|", "|"), row[0])
+
+    return re.sub(r"(?m)^\|.*", unescaped, text)
+
+
+def as_html(text: str) -> str:
+    """Markdown as HTML, without any script or style that it holds."""
+    from tensorboard.plugin_util import markdown_to_safe_html
+
+    return str(markdown_to_safe_html(for_tensorboard(text)))
+
+
+def rendered(figure: "Figure", kind: str = "png", dpi: int = 100) -> bytes:
+    """The content of a figure's file."""
+    content = io.BytesIO()
+    figure.savefig(content, format=kind, dpi=dpi)
+    return content.getvalue()
+
+
+def embedded(png: bytes, description: str) -> str:
+    """An HTML image that holds its own pixels."""
+    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    return f'<p><img src="{source}" alt="{escape(description)}" style="max-width: 100%"></p>'

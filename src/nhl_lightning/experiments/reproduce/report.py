@@ -1,19 +1,18 @@
-"""Write a reproduction's result to files, and its claims as text."""
+"""A reproduction's result as files, and its claims as text."""
 
 import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from nhl_lightning.experiments.reproduce.result import Claim, Control, Result
+from nhl_lightning.results.markdown import rendered
 
 
-def save(result: Result, name: str, folder: Path, *, quick: bool) -> tuple[Path, Path]:
-    """Write `name.png` and `name.json` into an existing folder."""
-    picture, record = folder / f"{name}.png", folder / f"{name}.json"
+def result_files(result: Result, name: str, *, quick: bool) -> dict[str, bytes]:
+    """The contents of `name.png` and `name.json`."""
     content = {
         "name": name,
         "quick": quick,
@@ -22,9 +21,8 @@ def save(result: Result, name: str, folder: Path, *, quick: bool) -> tuple[Path,
         "claims": [asdict(claim) | {"held": bool(claim.held)} for claim in result.claims],
         "numbers": result.numbers,
     }
-    record.write_text(json.dumps(_plain(content), indent=1) + "\n", encoding="utf-8")
-    result.figure.savefig(picture)
-    return picture, record
+    record = json.dumps(_plain(content), indent=1) + "\n"
+    return {f"{name}.png": rendered(result.figure), f"{name}.json": record.encode()}
 
 
 def describe(claims: Sequence[Claim]) -> str:
