@@ -16,6 +16,7 @@ from nhl_lightning.functional.kernels import (
     participation_ratio,
 )
 from nhl_lightning.functional.norms import complexity_bound, group_norms
+from nhl_lightning.functional.score import score
 
 __all__ = [
     "cka",
@@ -30,5 +31,6 @@ __all__ = [
     "layer_kernel",
     "participation_ratio",
     "preactivation_drift",
+    "score",
     "target_alignment",
 ]

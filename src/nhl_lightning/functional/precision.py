@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from threading import RLock
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from nhl_lightning._compat.precision import exact_products
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 #: By device type. Other types are added as they are tried.
 _WIDEST = {"cpu": torch.float64, "cuda": torch.float64}
+#: torch's flags belong to the process, so two threads would put back each other's settings.
+_FLAGS = RLock()
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -58,8 +61,8 @@ def rounding_floor(dtype: torch.dtype) -> float:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Switch off autocast and TF32. Also a decorator."""
-    with ExitStack() as stack:
+    """Switch off autocast and TF32. Also a decorator. Other threads wait to do the same."""
+    with _FLAGS, ExitStack() as stack:
         for device in _AUTOCAST_DEVICES:
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
