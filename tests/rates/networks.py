@@ -1,10 +1,13 @@
 """Unmodified networks by width, with PyTorch's own start. Each names its input in `sample`."""
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 FEATURES, TOKENS, LENGTH, CLASSES = 12, 11, 6, 3
+
+needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
 
 
 def mlp(m):
@@ -63,6 +66,75 @@ class Transformer(nn.Module):
     def forward(self, tokens):
         h = self.norm(self.block(self.embedding(tokens) + self.positions))
         return self.head(h.mean(1)) * (self.factor or 1)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, m, cell=nn.LSTM, layers=1, hidden=False):
+        super().__init__()
+        self.rnn = cell(FEATURES, m, layers, batch_first=True)
+        self.hidden = nn.Sequential(nn.Linear(m, m), nn.Tanh()) if hidden else nn.Identity()
+        self.head = nn.Linear(m, CLASSES)
+
+    def forward(self, x):
+        return self.head(self.hidden(self.rnn(x)[0][:, -1]))
+
+
+class OnePlusGain(nn.Module):
+    def __init__(self, m):
+        super().__init__()
+        self.gain = nn.Parameter(torch.zeros(m))
+
+    def forward(self, h):
+        return F.rms_norm(h, self.gain.shape) * (1 + self.gain)
+
+
+class Gate(nn.Module):
+    def __init__(self, *shape):
+        super().__init__()
+        self.gain = nn.Parameter(torch.full(shape, 0.5))
+
+    def forward(self, h):
+        return self.gain * h
+
+
+class Block(nn.Module):
+    def __init__(self, m, head_size, ending):
+        super().__init__()
+        self.head_size, self.branch = head_size, 1.0
+        self.norm1, self.qkv, self.out = nn.LayerNorm(m), nn.Linear(m, 3 * m), nn.Linear(m, m)
+        self.norm2, self.up, self.down = nn.RMSNorm(m), nn.Linear(m, 2 * m), nn.Linear(2 * m, m)
+        endings = {"gate": Gate(m), "scalar": Gate(), "norm": nn.LayerNorm(m, 1e-5, False)}
+        self.ending = endings.get(ending, nn.Identity())
+
+    def forward(self, h):
+        parts = self.qkv(self.norm1(h)).chunk(3, -1)
+        q, k, v = (part.unflatten(-1, (-1, self.head_size)).transpose(1, 2) for part in parts)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        h = h + self.branch * self.out(mixed.transpose(1, 2).flatten(2))
+        return h + self.branch * self.ending(self.down(F.gelu(self.up(self.norm2(h)))))
+
+
+class GPT(nn.Module):
+    """A pre-norm language model. Its multipliers are 1 unless a test sets them."""
+
+    def __init__(
+        self, m=32, depth=2, *, tied=True, head_size=8, tokens=TOKENS, ending="", final=nn.LayerNorm
+    ):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(tokens, m), nn.Embedding(LENGTH, m)
+        self.blocks = nn.ModuleList(Block(m, head_size, ending) for _ in range(depth))
+        self.norm, self.head = final(m), nn.Linear(m, tokens, bias=False)
+        self.embedding = self.logits = 1.0
+        for table in (self.tokens, self.positions):
+            nn.init.normal_(table.weight, std=0.3)
+        if tied:
+            self.head.weight = self.tokens.weight
+
+    def forward(self, tokens):
+        h = self.embedding * self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1]))
+        for block in self.blocks:
+            h = block(h)
+        return self.logits * self.head(self.norm(h))
 
 
 def sample(make, rows=32):

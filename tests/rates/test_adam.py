@@ -86,6 +86,22 @@ def test_a_matrix_that_the_inputs_do_not_reach_is_named():
     assert by_name(net, groups).keys() == dict(net.named_parameters()).keys()
 
 
+@pytest.mark.parametrize("cell", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_matrices_get_the_rate_of_weight_layers(cell):
+    net = networks.Recurrent(16, cell, 2, hidden=True)
+    rates = by_name(net, mean_field_param_groups(net, torch.ones(2, 5, 12), 1.0, optimizer="adam"))
+    matrices = {name: 1 / p.shape[1] for name, p in net.named_parameters() if p.ndim == 2}
+    assert rates == pytest.approx(dict.fromkeys(rates, 1e-3) | matrices)
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, 0.1), (0, 0), (0.5, 0.5 * 12)])
+def test_adamws_own_decay_applies_unless_the_groups_have_one(given, expected):
+    net = networks.mlp(8)
+    groups = adam(net, torch.ones(2, 12), optimizer="adamw", weight_decay=given)
+    found = torch.optim.AdamW(groups, weight_decay=0.1).param_groups[0]["weight_decay"]
+    assert found == pytest.approx(expected)
+
+
 class Masked(networks.Transformer):
     def forward(self, tokens, mask):
         h = self.block(self.embedding(tokens) + self.positions, src_key_padding_mask=~mask)
@@ -150,7 +166,9 @@ def adam(net, x, **options):
 
 @pytest.mark.parametrize("function", [adam, mean_field_init_])
 def test_what_cannot_be_scaled_is_refused(function):
-    with pytest.raises(LadderError, match=r"`head` is tied.*1/m on the logits.*/ 16"):
+    with pytest.raises(
+        LadderError, match=r"`head` is tied.*`transfer_init_` and `transfer_rates_`"
+    ):
         function(networks.Transformer(16, 1.0), networks.sample(networks.Transformer)[0])
     net = networks.mlp(8)
     parametrizations.weight_norm(net[-1])

@@ -136,6 +136,42 @@ def test_groups_that_reach_another_optimizer(built, decay, optimizer, warns):
     assert all(f'optimizer="{optimizer.__name__.lower()}"' in text for text in notices.values())
 
 
+@pytest.mark.parametrize(
+    ("name", "built"),
+    [("RMSprop", "adam"), pytest.param("Muon", "adamw", marks=networks.needs_muon)],
+)
+def test_groups_that_reach_an_optimizer_of_another_family(name, built):
+    net = plain()
+    groups = mean_field_param_groups(net, X, 0.1, optimizer=built)[:3]
+    assert (
+        f"but {name} got"
+        in report(net, getattr(torch.optim, name)(groups)).notices["wrong_optimizer"]
+    )
+    assert not report(net, Signed(mean_field_param_groups(net, X, 0.1))).notices
+
+
+@pytest.mark.parametrize(("built", "optimizer"), [("sgd", SGD), ("adam", Adam), ("adam", AdamW)])
+def test_a_decay_that_the_groups_hold_back_gets_a_notice(built, optimizer):
+    net = MeanFieldMLP(5, 64)
+    made = optimizer(mean_field_param_groups(net, X, 0.1, optimizer=built), weight_decay=1e-4)
+    assert {group["weight_decay"] for group in made.param_groups} == {0}
+    assert "`weight_decay` of 0.0001 is not applied" in report(net, made).notices["dropped_decay"]
+    chosen = mean_field_param_groups(net, X, 0.1, optimizer=built, weight_decay=0)
+    assert not report(net, optimizer(chosen, weight_decay=1e-4)).notices
+
+
+@networks.needs_muon
+@pytest.mark.parametrize("setting", [None, "match_rms_adamw"])
+def test_muons_rate_is_how_far_a_step_moves_a_layer_along_its_gradient(setting):
+    net, options = plain(), {"ns_coefficients": (1.0, 0.0, 0.0), "weight_decay": 0}
+    optimizer = torch.optim.Muon([net[0].weight], 0.1, adjust_lr_fn=setting, **options)
+    found, before = report(net, optimizer), net[0](torch.ones(5))
+    net[0].weight.grad = -torch.ones(64, 5)
+    optimizer.step()
+    assert rates(found)[0] == pytest.approx((net[0](torch.ones(5)) - before)[0].item(), rel=0.01)
+    assert "Under Muon" in found.notes[0]
+
+
 def own(optimizer, factor=1.0):
     return [factor * group["lr"] for group in optimizer.param_groups]
 

@@ -15,7 +15,7 @@ from nhl_lightning._compat.trainer import Callback
 from nhl_lightning.callbacks import NHLMonitor
 from nhl_lightning.experiments.weights import Stored
 from nhl_lightning.probe.modules import Modules
-from nhl_lightning.rates.scaling import kind_of
+from nhl_lightning.rates.optimizers import kind_of
 from nhl_lightning.results import Results
 from nhl_lightning.tracker import paths
 from nhl_lightning.tracker.subject import groups_of, named_parameters

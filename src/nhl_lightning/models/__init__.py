@@ -1,11 +1,10 @@
-"""Reference networks, rate multipliers, and the paper's constructions."""
+"""Reference networks, and the paper's constructions."""
 
 from nhl_lightning.models.constructions import deepen, narrow
 from nhl_lightning.models.equilibrium import EquilibriumNetwork
 from nhl_lightning.models.mlp import MeanFieldMLP
 from nhl_lightning.models.module import MeanFieldModule
 from nhl_lightning.models.penalty import complexity_penalty
-from nhl_lightning.rates import mean_field_param_groups
 
 __all__ = [
     "EquilibriumNetwork",
@@ -13,6 +12,5 @@ __all__ = [
     "MeanFieldModule",
     "complexity_penalty",
     "deepen",
-    "mean_field_param_groups",
     "narrow",
 ]

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nhl_lightning.rates.groups import BUILT_FOR
 from nhl_lightning.rates.layers import label
+from nhl_lightning.rates.optimizers import BUILT_FOR, OPTIMIZERS, adjustment, kind_of, nominal_lr
 from nhl_lightning.rates.overrides import override_notices
-from nhl_lightning.rates.scaling import OPTIMIZERS, is_one_over, kind_of, nominal_lr, rate_per_lr
+from nhl_lightning.rates.rules import Role, is_one_over
 from nhl_lightning.reader import Reading
 
 #: For each parameter that is trained: its optimizer, and its group there.
@@ -20,14 +20,19 @@ Groups = Mapping[Tensor, tuple[Optimizer, dict[str, Any]]]
 #: A rate so low that a thousand steps do not move a layer by 1.
 _STANDSTILL = 1e-3
 
-_UNDER_SGD = (
-    "The mean-field rate is the flow time that one SGD step covers, momentum aside. "
-    "The paper gives every layer the same one."
-)
 _UNDER_ADAM = (
     "Under Adam, the effective rate is lr · scale · fan-in: about how far one step moves a "
     "layer's own outputs, eps aside. It should not depend on the width."
 )
+#: What the summary says of the effective rate, by kind of optimizer.
+_MEANINGS = {
+    "sgd": "The mean-field rate is the flow time that one SGD step covers, momentum aside. "
+    "The paper gives every layer the same one.",
+    "adam": _UNDER_ADAM,
+    "adamw": _UNDER_ADAM,
+    "muon": "Under Muon, the effective rate is its adjusted lr · scale · √(fan-in / fan-out): "
+    "about how far one step moves a layer's own outputs. It should not depend on the width.",
+}
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ def rate_report(reading: Reading, groups: Groups) -> RateReport:
     layers = {part: _setup(reading, part, groups) for part in reading.ladder.weight_layers}
     kinds = {setup.optimizer for setup in layers.values()} - {None}
     used = [groups[tensor] for tensor in reading.used if tensor in groups]
-    notes = [_UNDER_SGD] * ("sgd" in kinds) + [_UNDER_ADAM] * bool(kinds - {"sgd"})
+    notes = list(dict.fromkeys(text for kind, text in _MEANINGS.items() if kind in kinds))
     notes += [
         f"How {name} scales with the width is not known, so its layers get no effective rate."
         for name in sorted({type(o).__name__ for o, group in used if kind_of(o, group) is None})
@@ -71,7 +76,9 @@ def rate_report(reading: Reading, groups: Groups) -> RateReport:
     ]
     notices = override_notices(dict.fromkeys(optimizer for optimizer, _ in used))
     # Where the groups were overridden, that is the cause, and building them again is no fix.
-    if not notices and (text := _frozen_under_sgd(layers) or _frozen_under_adam(layers)):
+    if notices.keys() <= {"dropped_decay"} and (
+        text := _frozen_under_sgd(layers) or _frozen_under_adam(layers)
+    ):
         notices["frozen"] = text
     return RateReport(
         layers, "Mean-field rate" if kinds == {"sgd"} else "Effective rate", notes, notices
@@ -95,7 +102,7 @@ def bias_rate(reading: Reading, groups: Groups) -> float | None:
             return None
         for bias in stored.biases:
             lr = nominal_lr(groups[bias.tensor][1]) if bias.tensor in groups else 0.0
-            beta = lr * float(bias.scale) ** 2 / layer.bias_rate / setup.rate
+            beta = lr * Role.of_bias(layer, float(bias.scale)).rate("sgd") / setup.rate
             betas.append((layer.role == "readout", beta))
     hidden = [beta for is_last, beta in betas if not is_last] or [beta for _, beta in betas]
     is_shared = all(math.isclose(beta, hidden[0], rel_tol=1e-5) for beta in hidden)
@@ -112,8 +119,11 @@ def _setup(reading: Reading, part: str, groups: Groups) -> LayerSetup:
     away = divided and any(is_one_over(float(bias.scale), fan_in) for bias in parameters.biases)
     if stored.tensor not in groups or (kind := kind_of(*groups[stored.tensor])) is None:
         return LayerSetup(scale, divided_by_width=divided, bias_scaled_away=away)
-    lr = nominal_lr(groups[stored.tensor][1])
-    return LayerSetup(scale, kind, lr, lr * rate_per_lr(kind, layer, scale), divided, away)
+    lr = nominal_lr(group := groups[stored.tensor][1])
+    rate = (
+        lr * adjustment(kind, group, stored.tensor) * Role.of_weight(layer, scale).flow_rate(kind)
+    )
+    return LayerSetup(scale, kind, lr, rate, divided, away)
 
 
 def _frozen_under_sgd(layers: dict[str, LayerSetup]) -> str | None:
@@ -134,7 +144,9 @@ def _frozen_under_sgd(layers: dict[str, LayerSetup]) -> str | None:
 
 def _frozen_under_adam(layers: dict[str, LayerSetup]) -> str | None:
     """Names the layers at a standstill, if a 1/m or a rate of their own is the cause."""
-    rates = {part: s.rate for part, s in layers.items() if s.optimizer != "sgd" and s.rate}
+    rates = {
+        part: s.rate for part, s in layers.items() if s.optimizer in ("adam", "adamw") and s.rate
+    }
     several = len({layers[part].lr for part in rates}) > 1
     far_behind = several * max(rates.values(), default=0.0) * _STANDSTILL
     frozen = {
@@ -147,7 +159,7 @@ def _frozen_under_adam(layers: dict[str, LayerSetup]) -> str | None:
         return None
     kind = layers[next(iter(frozen))].optimizer or "adam"
     return (
-        f"All but frozen under {OPTIMIZERS[kind].__name__}, at this effective rate: "
+        f"All but frozen under {OPTIMIZERS[kind]}, at this effective rate: "
         f"{_listed(frozen)}. Raise the rate, or build the optimizer from "
         f'`mean_field_param_groups(module, inputs, lr, optimizer="{kind}")`.'
     )

@@ -10,19 +10,18 @@ from torch import Tensor, nn
 
 from nhl_lightning.functional.inputs import require_nonnegative
 from nhl_lightning.ladder import LadderError
-from nhl_lightning.ladder.link import WeightLayer
-from nhl_lightning.probe.modules import Model, Modules
+from nhl_lightning.probe.modules import Model, Modules, is_matrix
 from nhl_lightning.rates.layers import (
     few_samples,
     read_layers,
     require_scaled_logits,
     stored_weights,
 )
-from nhl_lightning.rates.scaling import OPTIMIZERS
-from nhl_lightning.reader import Reading, ScaledParameter, table_scales
-
-#: The keys under which a group remembers the optimizer and the rate that it was built for.
-BUILT_FOR, BUILT_LR = "mean_field_optimizer", "mean_field_lr"
+from nhl_lightning.rates.layout import plain_roles
+from nhl_lightning.rates.optimizers import BUILT_FOR, BUILT_LR, NO_DECAY
+from nhl_lightning.rates.rules import Role
+from nhl_lightning.reader import Reading, ScaledParameter
+from nhl_lightning.reader.uses import read_uses
 
 
 def mean_field_param_groups(
@@ -32,7 +31,7 @@ def mean_field_param_groups(
     *,
     optimizer: str = "sgd",
     bias_lr: float | None = None,
-    weight_decay: float = 0.0,
+    weight_decay: float | None = None,
     vector_lr: float = 1e-3,
     eps: float = 1e-8,
 ) -> list[dict[str, Any]]:
@@ -46,8 +45,8 @@ def mean_field_param_groups(
     Under Adam, embeddings and the gains of normalisations move at the ordinary rate `vector_lr`,
     and each group's `eps` shrinks with its gradient. Biases move at `bias_lr` times that rate, or
     under SGD times the weights'; the default is 1 under Adam and 0 under SGD. Every trained
-    parameter decays by lr · weight_decay a step. Under SGD, what lies outside a chain comes last,
-    at `lr`.
+    parameter decays by lr · weight_decay a step. Without `weight_decay`, AdamW's own applies,
+    unscaled; SGD's and Adam's do not. Under SGD, what lies outside a chain comes last, at `lr`.
 
     >>> import torch
     >>> from nhl_lightning import MeanFieldMLP
@@ -62,7 +61,7 @@ def mean_field_param_groups(
     kind = _checked_kind(optimizer, weight_decay)
     bias_lr = float(kind != "sgd") if bias_lr is None else bias_lr
     require_nonnegative(
-        lr=lr, bias_lr=bias_lr, weight_decay=weight_decay, vector_lr=vector_lr, eps=eps
+        lr=lr, bias_lr=bias_lr, weight_decay=weight_decay or 0, vector_lr=vector_lr, eps=eps
     )
     rule = _Rule(kind, lr, bias_lr, weight_decay, vector_lr, eps)
     reading, modules = read_layers(module, inputs), Modules(module)
@@ -73,9 +72,7 @@ def mean_field_param_groups(
     if only_chain:
         rest = [rule.group(others, _Step(lr, 1.0))] if others else []
     else:
-        scales = table_scales(module, few_samples(inputs)) if any(map(_is_matrix, others)) else {}
-        _warn_of_unread([p for p in others if _is_matrix(p) and p not in scales], modules)
-        rest = [rule.group([p], rule.vector(scales.get(p) or 1.0, _width(p))) for p in others]
+        rest = [rule.group([p], step) for p, step in _other_steps(module, inputs, others, rule)]
     return [*(rule.group([tensor], step) for tensor, step in steps.items()), *rest]
 
 
@@ -92,35 +89,37 @@ class _Rule:
     kind: str
     lr: float
     bias_lr: float
-    weight_decay: float
+    weight_decay: float | None
     vector_lr: float
     eps: float
 
-    def weight(self, scale: float, layer: WeightLayer) -> _Step:
-        # An entry's gradient is its input, of order 1, times the output's, of order 1/neurons.
-        gradient = abs(scale) / layer.bias_rate
-        if self.kind == "sgd":
-            return _Step(self.lr * (layer.rate / scale**2), gradient)
-        return _Step(self.lr / (abs(scale) * layer.link.fan_in), gradient)
+    def weight(self, role: Role) -> _Step:
+        return _Step(self.lr / role.flow_rate(self.kind), role.gradient)
 
-    def vector(self, scale: float, neurons: int, factor: float = 1.0) -> _Step:
+    def vector(self, role: Role, factor: float = 1.0) -> _Step:
         """For a tensor of which each neuron uses one entry at a time."""
-        if self.kind == "sgd":
-            return _Step(self.lr * (factor * neurons / scale**2), abs(scale) / neurons)
-        return _Step(factor * self.vector_lr / abs(scale), abs(scale) / neurons)
+        lr = self.lr if self.kind == "sgd" else self.vector_lr
+        return _Step(factor * lr / role.rate(self.kind), role.gradient)
 
     def group(self, parameters: list[Any], step: _Step) -> dict[str, Any]:
-        decay = self.weight_decay * (self.lr / step.lr) if step.lr else 0.0
-        group = {"params": parameters, "lr": step.lr, "weight_decay": decay}
+        group = {"params": parameters, "lr": step.lr}
+        if self.weight_decay is not None:
+            group["weight_decay"] = self.weight_decay * (self.lr / step.lr) if step.lr else 0.0
+        elif self.kind != "adamw":
+            # Added to the gradient as it is, the optimizer's own decay would wreck a wide layer.
+            group |= {"weight_decay": 0.0, NO_DECAY: True}
         if self.kind != "sgd":
             group["eps"] = self.eps * step.gradient
         return group | {BUILT_FOR: self.kind, BUILT_LR: float(step.lr)}
 
 
-def _checked_kind(optimizer: object, weight_decay: float) -> str:
+def _checked_kind(optimizer: object, weight_decay: float | None) -> str:
     kind = optimizer.lower() if isinstance(optimizer, str) else None
-    if kind not in OPTIMIZERS:
-        raise ValueError(f'`optimizer` is {optimizer!r}. Pass the name "sgd", "adam" or "adamw".')
+    if kind is None or kind not in ("sgd", "adam", "adamw"):
+        raise ValueError(
+            f'`optimizer` is {optimizer!r}. Pass the name "sgd", "adam" or "adamw". '
+            "For Muon, use `transfer_rates_`."
+        )
     if kind == "adam" and weight_decay:
         raise ValueError(
             f"`weight_decay` is {weight_decay}, but Adam adds its decay to the gradient, which it "
@@ -143,10 +142,10 @@ def _layer_steps(
                 # At the embedding's rate, the 1/m alone makes the readout's independent of m.
                 require_scaled_logits(layer, stored)
             else:
-                yield stored, rule.weight(_scale(stored), layer)
+                yield stored, rule.weight(Role.of_weight(layer, _scale(stored)))
     for part, layer in layers.items():
         for stored in filter(_is_parameter, reading.parameters[part].biases):
-            yield stored, rule.vector(_scale(stored), layer.bias_rate, rule.bias_lr)
+            yield stored, rule.vector(Role.of_bias(layer, _scale(stored)), rule.bias_lr)
 
 
 def _by_tensor(uses: Iterator[tuple[ScaledParameter, _Step]], exact: bool) -> dict[Tensor, _Step]:
@@ -178,21 +177,21 @@ def _no_one_rate(stored: ScaledParameter) -> LadderError:
     )
 
 
-def _is_matrix(tensor: Tensor) -> bool:
-    return tensor.requires_grad and sum(size > 1 for size in tensor.shape) > 1
-
-
-def _width(tensor: Tensor) -> int:
-    """The neurons that a gain or a table serves: its last axis that has several entries."""
-    return next((size for size in reversed(tensor.shape) if size > 1), 1)
-
-
-def _warn_of_unread(matrices: list[nn.Parameter], modules: Modules) -> None:
-    if matrices:
-        names = ", ".join(f"`{modules.tensors[matrix]}`" for matrix in matrices)
+def _other_steps(
+    module: Model, inputs: Any, parameters: list[nn.Parameter], rule: _Rule
+) -> list[tuple[Tensor, _Step]]:
+    """Embeddings, gains, and the matrices that are in no weight layer, such as an LSTM's."""
+    matrices = [p for p in parameters if p.requires_grad and is_matrix(p)]
+    roles = dict(plain_roles(read_uses(module, few_samples(inputs)))) if matrices else {}
+    roles = {tensor: role for tensor, role in roles.items() if role.scale}
+    if unread := [matrix for matrix in matrices if matrix not in roles]:
+        names = Modules(module).tensors
         warnings.warn(
-            f"mean_field_param_groups: no dense layer, convolution or embedding uses {names} on "
-            "these inputs, so each gets an embedding's rate, which is too high for a wide layer. "
+            "mean_field_param_groups: no weight layer or embedding uses "
+            f"{', '.join(f'`{names[matrix]}`' for matrix in unread)} on these inputs, so each gets "
+            "an embedding's rate, which is too high for a wide layer. "
             "Pass inputs that reach it, set its group's rate yourself, or freeze it.",
             stacklevel=3,
         )
+    found = ((p, roles.get(p, Role.of_table(p))) for p in parameters)
+    return [(p, rule.weight(role) if role.fan_in > 1 else rule.vector(role)) for p, role in found]

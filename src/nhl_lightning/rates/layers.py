@@ -7,7 +7,7 @@ from nhl_lightning.ladder.ladder import number_of
 from nhl_lightning.ladder.link import WeightLayer
 from nhl_lightning.probe.call import Call, as_call
 from nhl_lightning.probe.modules import Model
-from nhl_lightning.rates.scaling import is_one_over
+from nhl_lightning.rates.rules import is_one_over
 from nhl_lightning.reader import Reading, ScaledParameter, read, settle
 
 _SAMPLES = 16
@@ -42,9 +42,9 @@ def stored_weights(reading: Reading, part: str) -> tuple[ScaledParameter, ...]:
 
 def require_scaled_logits(layer: WeightLayer, tied: ScaledParameter) -> None:
     """A layer that shares its weight with an embedding can be scaled only in the forward pass."""
-    if not is_one_over(float(tied.scale), width := layer.link.fan_in):
+    if not is_one_over(float(tied.scale), layer.link.fan_in):
         raise LadderError(
             f"The readout `{layer.link.name}` is tied to an embedding, whose size and rate must "
-            f"not shrink with the width. Put a factor 1/m on the logits, as in `logits / {width}`, "
-            "or untie the two."
+            "not shrink with the width. Tune a small model with your own optimizer, and carry that "
+            "run over with `transfer_init_` and `transfer_rates_`; or untie the two."
         )
