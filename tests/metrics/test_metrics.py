@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchmetrics import MetricCollection
+from torchmetrics.wrappers import Running
 
 from nhl_lightning import LadderError, read_ladder
 from nhl_lightning.metrics import (
@@ -56,6 +57,20 @@ def test_memory_does_not_grow_with_the_rows_and_holds_no_graph(call):
             sizes.add(sum(record.numel() for record in metric.records))
         assert len(sizes) == 1
         assert not any(record.requires_grad for record in metric.records)
+
+
+@pytest.mark.parametrize("call", [False, True])
+@pytest.mark.parametrize("end", [16, 24, 32, 40, 48])
+def test_a_running_window_pools_its_latest_batches(call, end):
+    x, y = (values[:end] for values in data())
+    for (metric, arguments, _), (*_, expected) in zip(
+        cases(x, y), cases(x[-24:], y[-24:]), strict=True
+    ):
+        running = Running(metric, window=3)
+        for batch in zip(*(values.split(8) for values in arguments), strict=True):
+            (running if call else running.update)(*batch)
+            latest = running.compute()
+        oracle.assert_close(latest, expected)
 
 
 def test_a_collection_keeps_equal_first_states_apart():

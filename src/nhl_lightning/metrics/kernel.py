@@ -1,5 +1,6 @@
 """A layer's kernel on all the rows seen."""
 
+from itertools import count
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from nhl_lightning.probe.probe import require_size
 
 #: Rows times neurons: 2 GB of float64.
 MAX_VALUES = 2**28
+
+_TURNS = count(1)
 
 
 class LayerKernel(PooledMetric):
@@ -41,6 +44,16 @@ class LayerKernel(PooledMetric):
         axes.figure.colorbar(axes.imshow(kernel.cpu().numpy()), ax=axes, label="κ(x, x')")
         axes.set(title="Layer kernel", xlabel="row", ylabel="row")
         return axes.figure, axes
+
+    def _keep(self, new: list[Record]) -> None:
+        super()._keep(new)
+        for batch in self.records:
+            vars(batch)["turn"] = next(_TURNS)
+
+    def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
+        """`Running` hands its batches back in the order of its slots, and not of their coming."""
+        super()._reduce_states(incoming_state)
+        self.records.sort(key=lambda batch: vars(batch).get("turn", 0))
 
     def _pool(self, records: list[Record]) -> Record:
         batches = [batch for (batch,) in records]

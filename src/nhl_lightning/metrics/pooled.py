@@ -51,6 +51,11 @@ class PooledMetric(Metric):
         self._keep([])
         return value
 
+    def reset(self) -> None:
+        # torchmetrics empties the list in place, although `Running` has just stored it.
+        self.records = []
+        super().reset()
+
     @full_precision()
     def compute(self) -> Tensor:
         dtype = widest_dtype(self.device) if self.is_double else torch.float32
