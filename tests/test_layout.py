@@ -6,8 +6,8 @@ from pathlib import Path
 import nhl_lightning
 
 PARTS = [
-    *("_compat", "functional", "ladder", "probe", "reader", "quantities", "metrics", "limits"),
-    *("rates", "models", "results", "panels", "tracker", "capture", "callbacks", "experiments"),
+    *("_compat", "functional", "ladder", "probe", "reader", "quantities", "metrics", "rates"),
+    *("results", "limits", "models", "panels", "tracker", "capture", "callbacks", "experiments"),
 ]
 SOURCE = Path(nhl_lightning.__file__).parent
 

@@ -212,3 +212,22 @@ def test_the_targets_spectrum_is_a_curve_over_the_eigenvectors(rows, neurons):
 def test_a_label_for_each_token_is_refused_by_name():
     with pytest.raises(ValueError, match="a label for each token"):
         nhl.target_alignment(torch.randn(6, 4, 5), torch.randint(3, (6, 4)))
+
+
+@pytest.mark.parametrize("targets", [torch.arange(23) % 3, torch.arange(46.0).view(23, 2).sin()])
+def test_kernels_give_the_alignment_of_their_features(targets):
+    features, others = torch.randn(23, 9) + 2, torch.randn(23, 4)
+    own, other = oracle.kernel(features), oracle.kernel(others)
+    expected = oracle.cka(own, oracle.target_kernel(targets))
+    oracle.assert_close(nhl.kernel_alignment(own, targets), expected)
+    oracle.assert_close(nhl.kernel_cka(1e-30 * own, 1e20 * other), oracle.cka(own, other))
+
+
+def test_a_kernel_that_rounding_has_flattened_has_no_alignment():
+    labels = torch.arange(40) % 2
+    features = 1 + 1e-4 * labels[:, None] * torch.randn(64)
+    assert nhl.kernel_alignment(nhl.layer_kernel(features), labels).isnan()
+    exact = nhl.layer_kernel(features.double())
+    assert nhl.kernel_alignment(exact, labels) == pytest.approx(1)
+    with pytest.raises(ValueError, match=r"\(40, 64\).*target_alignment"):
+        nhl.kernel_alignment(features, labels)

@@ -196,3 +196,11 @@ def test_values_out_of_range_are_refused():
 def test_the_benchmark_runs_and_its_tanh_kernel_is_accurate(capsys):
     benchmark.main(["--rows", "80", "--repeats", "1"])
     assert float(capsys.readouterr().out.split()[-1]) < 1e-8
+
+
+def test_too_many_rows_are_refused_before_any_kernel_is_formed():
+    rows, options = torch.ones(10**6, 1), {"activation": "relu", "weight_std": 1.0}
+    with pytest.raises(MemoryError, match="1000000 rows"):
+        nngp_kernels(rows, depth=2, bias_std=0.0, **options)
+    with pytest.raises(MemoryError, match="raise `memory_limit`"):
+        equilibrium_kernel(rows[:100], memory_limit=1e5, **options)

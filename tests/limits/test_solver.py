@@ -249,7 +249,7 @@ def test_progress_is_for_long_solves_on_a_terminal(terminal, quiet_seconds, show
     monkeypatch.setattr(sys, "stderr", stream)
     monkeypatch.setattr(passes, "QUIET_SECONDS", quiet_seconds)
     small()
-    assert ("solve_nhl, solving" in stream.getvalue()) if shown else not stream.getvalue()
+    assert ("Infinite width, solving" in stream.getvalue()) if shown else not stream.getvalue()
 
 
 X, Y = curve()
@@ -265,7 +265,7 @@ X, Y = curve()
         ((), {"bias_std": 0, "depth": 4, "activation": "identity"}, "no signal crosses"),
         ((X, (Y - Y.mean()).float()), {"depth": 4}, "centred targets"),
         ((X[:6], torch.arange(6) % 3), {"depth": 4, "loss": "cross_entropy"}, "balanced classes"),
-        ((X, 0 * Y), {}, "never leaves f = 0"),
+        ((X, 0 * Y), {}, "never leaves its start"),
         ((X, X.square()), {"bias_std": 0, "depth": 2}, "odd activation"),
         ((X, Y, [2, 1]), {}, "sorted"),
         ((X, Y, [-1, 1]), {}, "non-negative"),
@@ -328,3 +328,9 @@ def test_cuda_agrees_with_the_cpu(activation):
     assert_close(there.kernels.cpu(), here.kernels, rtol=0, atol=1e-6)
     assert_close(there.two_time_kernels()[1].cpu(), here.two_time_kernels()[1], rtol=0, atol=1e-6)
     assert there.error == pytest.approx(here.error, abs=1e-6)
+
+
+@pytest.mark.parametrize("largest", [10**4, 10**14])
+def test_huge_class_numbers_are_refused_before_they_become_columns(largest):
+    with pytest.raises(MemoryError, match="Renumber them"):
+        small(curve()[0], torch.arange(7) % 2 * largest, loss="cross_entropy", memory_limit=1e8)

@@ -3,9 +3,16 @@ import math
 from pathlib import Path
 
 import pytest
+import torch
 from lightning.pytorch.loggers import CSVLogger
 
-from nhl_lightning import log_solution
+from nhl_lightning import (
+    MeanFieldMLP,
+    NHLSolution,
+    log_solution,
+    mean_field_param_groups,
+)
+from nhl_lightning.limits import infinite_width
 from tests.limits.flows import curve, small
 
 
@@ -48,3 +55,19 @@ def test_refusals_name_their_cause():
         logged(solution, lr=0)
     with pytest.raises(TypeError, match="Lightning logger"):
         log_solution("logs", solution, lr=1)
+
+
+def test_a_solution_of_own_steps_is_logged_without_another_pass(monkeypatch):
+    net, (inputs, targets) = MeanFieldMLP(1, 64, activation="tanh"), curve()
+    optimizer = torch.optim.SGD(mean_field_param_groups(net, inputs, 0.1))
+    options = {"optimizer": optimizer, "steps": [0, 4, 30], "loss": "mse", "particles": 64}
+    solution = infinite_width(net, inputs, targets, **options)
+    replayed = solution.to_history(quantities="all")
+    monkeypatch.delattr(NHLSolution, "ladder")
+    rows = logged(solution)
+    assert list(rows) == [0, 4, 30]
+    assert rows[30].keys() == {*solution.history, "train_loss"}
+    for tag in solution.history:
+        assert rows[4][tag] == pytest.approx(replayed[tag][1]), tag
+    with pytest.raises(ValueError, match="Pass the runs' mean-field `lr`"):
+        logged(small())

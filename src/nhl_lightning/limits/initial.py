@@ -13,7 +13,11 @@ from nhl_lightning.functional.precision import widened, widest_dtype
 from nhl_lightning.ladder.activations import Pointwise
 from nhl_lightning.limits.dual import TOLERANCE, Kernel, dual, standardise
 from nhl_lightning.limits.fixed_point import fixed_point
+from nhl_lightning.limits.memory import MEMORY_LIMIT, require_memory
 from nhl_lightning.limits.placement import float64_device, placed_activation
+
+#: How many float64 matrices one `dual` holds at its peak.
+_WORKING = 4
 
 
 def nngp_kernels(
@@ -23,26 +27,31 @@ def nngp_kernels(
     activation: str | Pointwise,
     weight_std: float | Sequence[float] | Array,
     bias_std: float | Sequence[float] | Array,
+    memory_limit: float = MEMORY_LIMIT,
 ) -> Float[Tensor, "hidden_layers rows rows"]:
     """The layer kernels κ₁ ... κ_{L-1} of an infinitely wide MLP with `depth` = L weight layers.
 
     Weights are N(0, weight_std² / fan_in) and biases N(0, bias_std²), so that
     κₗ = V(weight_std² κₗ₋₁ + bias_std²) from κ₀ = x·x' / d, where V is the `dual_activation`.
-    Each deviation is one number or one for each layer; the readout's may be left out.
+    Each deviation is one number or one for each layer; the readout's may be left out. A request
+    past `memory_limit`, in bytes, raises `MemoryError` before it starts.
 
     >>> nngp_kernels(torch.eye(2), depth=2, activation="relu", weight_std=2.0, bias_std=0.0)
     tensor([[[1.0000, 0.3183],
              [0.3183, 1.0000]]])
     """
     _check_depth(depth, least=2)
+    rows = as_rows(inputs, "inputs")
+    _require_room(rows, _WORKING + depth - 1, memory_limit)
     weights = _for_each_layer(weight_std, "weight_std", depth)
     biases = _for_each_layer(bias_std, "bias_std", depth)
-    rows = as_rows(inputs, "inputs")
     function = placed_activation(activation, rows.device)
-    kernels = [_input_kernel(rows)]
-    for weight, bias in zip(weights, biases, strict=True):
-        kernels.append(dual(function, kernels[-1].mul(weight**2).add_(bias**2)))
-    return _like(torch.stack(kernels[1:]), rows)
+    kernel = _input_kernel(rows)
+    kernels = widened(rows).new_empty(depth - 1, *kernel.shape)
+    for layer, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+        kernel = dual(function, kernel.mul_(weight**2).add_(bias**2))
+        kernels[layer] = _like(kernel, rows)
+    return kernels
 
 
 def equilibrium_kernel(
@@ -52,13 +61,14 @@ def equilibrium_kernel(
     weight_std: float,
     input_std: float = 1.0,
     depth: int | None = None,
+    memory_limit: float = MEMORY_LIMIT,
 ) -> Kernel:
     """Σ* = σ_w² V(Σ* + Σ¹), the output covariance of an infinitely wide `EquilibriumNetwork`.
 
     Σ¹ = input_std² X Xᵀ / d, and the hidden state's kernel is Σ* / σ_w². With `depth` = l it is Σˡ
     instead: Σ² = σ_w² V(Σ¹), then Σˡ⁺¹ = σ_w² V(Σˡ + Σ¹). Raises `ValueError` where there is no
     fixed point. From "Wide Neural Networks as Gaussian Processes: Lessons from Deep Equilibrium
-    Models".
+    Models". `memory_limit` is that of `nngp_kernels`.
 
     >>> equilibrium_kernel(torch.ones(1, 3), activation="relu", weight_std=1.0)
     tensor([[1.]])
@@ -66,6 +76,7 @@ def equilibrium_kernel(
     rows = as_rows(inputs, "inputs")
     function = placed_activation(activation, rows.device)
     gain = _deviation(weight_std, "weight_std")
+    _require_room(rows, _WORKING + (6 if depth is None else 2), memory_limit)
     injected = _deviation(input_std, "input_std") ** 2 * _input_kernel(rows)
     if depth is None:
         return _like(fixed_point(function, injected, gain), rows)
@@ -113,6 +124,11 @@ def is_positive_definite(kernel: Array) -> bool:
     correlations = standardise(matrix)[1]
     rounding = 4 * torch.finfo(given.dtype).eps * torch.linalg.matrix_norm(correlations)
     return bool(torch.linalg.eigvalsh(correlations)[0] > TOLERANCE + rounding)
+
+
+def _require_room(rows: Tensor, matrices: int, limit: float) -> None:
+    request = f"The kernels of {len(rows)} rows"
+    require_memory(8 * matrices * len(rows) ** 2, limit, request, "Pass fewer rows")
 
 
 def _input_kernel(rows: Tensor) -> Kernel:

@@ -1,18 +1,22 @@
-"""What `solve_nhl` returns."""
+"""What `solve_nhl` and `infinite_width` return."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from nhl_lightning.functional.precision import full_precision
-from nhl_lightning.ladder.ladder import Ladder
+from nhl_lightning.ladder.ladder import Ladder, numbered_part
 from nhl_lightning.limits.dynamics.ladders import as_ladder
 from nhl_lightning.limits.dynamics.run import Run
-from nhl_lightning.limits.dynamics.sizes import require_memory
 from nhl_lightning.limits.dynamics.span import outside
+from nhl_lightning.limits.memory import require_memory
+from nhl_lightning.limits.recording import Numbers, comparable
+from nhl_lightning.results.history import History
 
 TwoTime = Float[Tensor, "times times layers rows rows"]
 
@@ -31,8 +35,58 @@ class NHLSolution:
     loss: Float[Tensor, " times"]
     #: The probe's targets, where they are known.
     targets: Tensor | None
+    #: The flow time of one step, which `infinite_width` reads and `solve_nhl` does not know.
+    lr: float | None
     _run: Run
     _memory_limit: float
+
+    @cached_property
+    def history(self) -> History:
+        """The monitor's default curves, and the kernels. Without `lr`, step i is `times[i]`."""
+        return self.to_history()
+
+    def to_history(
+        self,
+        *,
+        lr: float | None = None,
+        quantities: str | Sequence[str] = "default",
+        p: float = 2.0,
+        name: str = "nhl",
+    ) -> History:
+        """`history` for runs at the mean-field rate `lr`, with the monitor's other options.
+
+        Each time goes to its nearest step. Other quantities than the default, or another `p`,
+        take one more pass. Left out are undefined values, and those that a finite network's do
+        not tend to: the kernel change and the feature change after layer 1, the group norms of
+        the middle layers, and the upper bounds built from those.
+        """
+        history, indices = History(name), self.indices(lr)
+        numbers: Iterable[Numbers] = (self._run.numbers[index] for index in indices.values())
+        if not (isinstance(quantities, str) and quantities == "default" and p == 2):
+            start, ladders = self.baseline, map(self.ladder, indices.values())
+            numbers = (comparable(now, self.targets, start, quantities, p) for now in ladders)
+        for (step, index), row in zip(indices.items(), numbers, strict=True):
+            history.add(step, {f"{name}_{tag}": value for tag, value in row.items()})
+            kernels = enumerate(self.kernels[index].cpu(), 1)
+            history.kept[step] = {numbered_part(number): kernel for number, kernel in kernels}
+        history.row_targets = None if self.targets is None else self.targets.cpu()
+        return history
+
+    def indices(self, lr: float | None = None) -> dict[int, int]:
+        """For each step that a time rounds to, the index of the nearest such time."""
+        times, lr = self._run.problem.times, self.lr if lr is None else lr
+        if lr is None:
+            return {index: index for index in range(len(times))}
+        if not 0 < lr < math.inf:
+            raise ValueError(f"`lr` is {lr}. Pass the positive mean-field rate of the finite runs.")
+        steps = [time / float(lr) for time in times]
+        farthest_first = sorted(range(len(steps)), key=lambda i: -abs(steps[i] - round(steps[i])))
+        return dict(sorted({round(steps[index]): index for index in farthest_first}.items()))
+
+    @property
+    def sharpness(self) -> float:
+        """The fastest rate at which the outputs were seen to relax; 0 if it was not looked at."""
+        return self._run.sharpness
 
     @property
     def error(self) -> float:
@@ -86,17 +140,20 @@ class NHLSolution:
     ) -> tuple[TwoTime, Float[Tensor, "times times layers"]]:
         """K(t, s) and c(t, s) of a linear network: κ = xᵀ K x' and γ = c, whatever the probe."""
         problem = self._run.problem
-        if not problem.linear or problem.bias_std or problem.bias_lr:
+        has_biases = any(own.rate or not own.starts_at_zero for own in problem.biases)
+        if not problem.linear or has_biases:
             raise ValueError(
                 f"K and c describe a linear network without biases, but this one has activation "
-                f"{problem.activation.name}, bias_std={problem.bias_std:g} and "
-                f"bias_lr={problem.bias_lr:g}. Solve with activation='identity' and bias_std=0, "
-                "or call `two_time_kernels`."
+                f"{problem.activation.name}{' and biases' * has_biases}. Solve with "
+                "activation='identity' and bias_std=0, or call `two_time_kernels`."
             )
         axes = problem.span.axes
         kappa, gamma = self._two_time(axes.T, indices)
-        # Outside the rows' span z keeps its start, and the later layers see none of it.
-        kappa[:, :, 0] += outside(torch.eye(axes.shape[1]).to(axes), axes)
+        # Outside the rows' span z only decays, and the later layers see none of it.
+        times, z = self.times if indices is None else self.times[list(indices)], problem.weights[0]
+        spreads = z.std * (-z.decay * times).exp()
+        unseen = outside(torch.eye(axes.shape[1]).to(axes), axes)
+        kappa[:, :, 0] += spreads.outer(spreads)[..., None, None] * unseen
         return kappa, gamma[..., 0, 0].clone()
 
     @full_precision()

@@ -1,20 +1,19 @@
 """The NHL-ODE: gradient flow of a mean-field network at infinite width."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from nhl_lightning.functional.inputs import Array
 from nhl_lightning.functional.precision import full_precision
 from nhl_lightning.ladder.activations import Pointwise
-from nhl_lightning.limits.dynamics.problem import Probe, Times, read_problem
+from nhl_lightning.limits.dynamics.problem import Probe, Problem, Times, read_problem
 from nhl_lightning.limits.dynamics.run import Run
-from nhl_lightning.limits.dynamics.sizes import particle_counts, require_memory, solve_bytes
+from nhl_lightning.limits.dynamics.sizes import particle_counts, solve_bytes
 from nhl_lightning.limits.dynamics.start import require_random_biases
+from nhl_lightning.limits.memory import MEMORY_LIMIT, require_memory
 from nhl_lightning.limits.solution import NHLSolution
-
-__all__ = ["NHLSolution", "solve_nhl"]
 
 #: The relative error past which a solution is called rough.
 _ROUGH = 0.1
@@ -33,7 +32,7 @@ def solve_nhl(
     loss: str = "mse",
     particles: int | Sequence[int] | None = None,
     seed: int = 0,
-    memory_limit: float = 4e9,
+    memory_limit: float = MEMORY_LIMIT,
 ) -> NHLSolution:
     """Train an infinitely wide `MeanFieldMLP` by gradient flow, and read it at each of `times`.
 
@@ -81,7 +80,20 @@ def solve_nhl(
             bias_lr=bias_lr,
             probe=probe,
             loss=loss,
+            memory_limit=memory_limit,
         )
+    return solved(problem, particles, seed, memory_limit)
+
+
+def solved(
+    problem: Problem,
+    particles: int | Iterable[int] | None,
+    seed: int,
+    memory_limit: float,
+    lr: float | None = None,
+) -> NHLSolution:
+    """`lr` is the flow time of one step, where that is known."""
+    with torch.no_grad(), full_precision():
         require_random_biases(problem)
         counts = particle_counts(problem, particles)
         require_memory(
@@ -100,9 +112,11 @@ def solve_nhl(
             "lower it, centre and scale the inputs, or pass "
             f"particles={tuple(2 * count for count in counts)}.",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     # Copies, since the error is estimated later from the originals.
     outputs, kernels, losses = (curve.clone() for curve in run.curves)
     moments = problem.inputs.new_tensor(problem.times)
-    return NHLSolution(moments, outputs, kernels, losses, problem.probe_targets, run, memory_limit)
+    return NHLSolution(
+        moments, outputs, kernels, losses, problem.probe_targets, lr, run, memory_limit
+    )

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from nhl_lightning.quantities.targets import unlabelled
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure, SubFigure
 
 Item = TypeVar("Item")
 
@@ -78,38 +78,42 @@ def _sorting_key(targets: Tensor) -> Tensor:
     return targets.argmax(1) if targets.shape[1] > 1 else targets[:, 0].long()
 
 
-def kernels_figure(
-    kernels: Mapping[str, Mapping[int, Tensor]], labels: Mapping[str, str], targets: Tensor | None
-) -> "Figure":
-    """A row of heat maps for each part, and a column for each step."""
-    from matplotlib.figure import Figure
+class KernelRow(NamedTuple):
+    label: str
+    #: By step.
+    kernels: Mapping[int, Tensor]
+    targets: Tensor | None
 
-    steps = sorted({step for own in kernels.values() for step in own})
-    size = 1.9 * len(steps) + 1.5, 1.85 * len(kernels) + 0.7
-    figure = Figure(size, layout="constrained")
-    grid = figure.subplots(len(kernels), len(steps), squeeze=False)
-    orders: dict[str, None] = {}
-    for (part, own), line in zip(kernels.items(), grid, strict=True):
-        cells = _cells_of(targets, len(next(iter(own.values()))))
-        orders[cells.order] = None
-        maps = {step: cells.pooled(_centred(kernel, cells.rows)) for step, kernel in own.items()}
-        limit = saturation(
-            np.concatenate([values.nan_to_num().numpy() for values in maps.values()])
-        )
-        for step, axes in zip(steps, line, strict=True):
-            axes.set(xticks=[], yticks=[])
-            if step in maps:
-                picture = axes.imshow(maps[step].numpy(), cmap="RdBu_r", vmin=-limit, vmax=limit)
-                _mark_classes(axes, cells.classes)
-                if maps[step].isnan().any():
-                    axes.text(0.5, 0.5, "undefined", ha="center", transform=axes.transAxes)
-        line[0].set_ylabel(labels.get(part, part.replace("_", " ")), parse_math=False)
-        figure.colorbar(picture, ax=line, aspect=12, pad=0.02)
-    for step, axes in zip(steps, grid[0], strict=True):
-        axes.set_title(f"step {step}", fontsize="medium")
-    caption = f"Centred kernel over its mean diagonal.\nBoth axes: {'; '.join(orders)}."
-    figure.supxlabel(caption.replace("\n", " ") if len(steps) > 2 else caption, fontsize="small")
-    return figure
+
+def draw_kernels(figure: "Figure | SubFigure", rows: Sequence[KernelRow]) -> None:
+    """A heat map of each kernel, all on one scale."""
+    cells = [_cells_of(row.targets, len(next(iter(row.kernels.values())))) for row in rows]
+    maps = [
+        {
+            step: own.pooled(_centred(kernel, own.rows)).numpy()
+            for step, kernel in row.kernels.items()
+        }
+        for row, own in zip(rows, cells, strict=True)
+    ]
+    entries = np.concatenate([values.ravel() for own in maps for values in own.values()])
+    limit = saturation(np.nan_to_num(entries)) or 1.0
+    grid, above = figure.add_gridspec(len(rows), max(map(len, maps))), None
+    for line, (row, own) in enumerate(zip(rows, maps, strict=True)):
+        for column, (step, values) in enumerate(own.items()):
+            axes = figure.add_subplot(grid[line, column])
+            picture = axes.imshow(values, cmap="RdBu_r", vmin=-limit, vmax=limit)
+            _mark_classes(axes, cells[line].classes)
+            if np.isnan(values).any():
+                axes.text(0.5, 0.5, "undefined", ha="center", size=8, transform=axes.transAxes)
+            if list(own) != above:
+                axes.set_title(f"step {step}", fontsize="medium")
+            if not column:
+                axes.set_ylabel(row.label, fontsize="small", parse_math=False)
+        above = list(own)
+    bar = figure.colorbar(picture, ax=figure.axes, aspect=12 * len(rows), pad=0.02, shrink=0.9)
+    bar.set_label("centred kernel", fontsize="small")
+    orders = "; ".join(dict.fromkeys(own.order for own in cells))
+    figure.supxlabel(f"Both axes: {orders}", fontsize="small")
 
 
 def spaced(items: Sequence[Item], most: int = 5) -> list[Item]:

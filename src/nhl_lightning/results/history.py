@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nhl_lightning.results.figure import curves_figure
-from nhl_lightning.results.heat_maps import kernels_figure, spaced
+from nhl_lightning.results.figure import curves_figure, label_of
+from nhl_lightning.results.heat_maps import KernelRow, draw_kernels, spaced
 from nhl_lightning.results.markdown import as_html, embedded, literal, number, rendered, table
 
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ class History:
         """A layer's (rows, rows) kernel κ by step, not centred. It needs `keep_kernels=True`."""
         found = {step: own[part] for step, own in sorted(self.kept.items()) if part in own}
         if not found:
-            parts = ", ".join(self._kept_parts())
+            parts = ", ".join(self.kept_parts())
             raise KeyError(f"No kernel of {part!r} was kept. The layers are: {parts}")
         return found
 
@@ -195,21 +195,26 @@ class History:
 
         By default, up to five of each, evenly spaced. It needs `keep_kernels=True`.
         """
-        parts = spaced(self._kept_parts()) if parts is None else parts
-        kernels = {
-            part: self.kernels(part) for part in ([parts] if isinstance(parts, str) else parts)
-        }
-        if not kernels:
-            raise ValueError(f"`parts` is empty. Pass some of: {', '.join(self._kept_parts())}.")
-        kept = sorted({step for own in kernels.values() for step in own})
+        from matplotlib.figure import Figure
+
+        known = self.kept_parts()
+        parts = spaced(known) if parts is None else [parts] if isinstance(parts, str) else [*parts]
+        kept = sorted({step for part in parts for step in self.kernels(part)})
         shown: Any = [steps] if isinstance(steps, Integral) else steps
         shown = spaced(kept) if shown is None else list(map(int, shown))
         if not shown or not set(shown) <= set(kept):
-            raise ValueError(f"`steps` is {steps}. Pass some of the steps with kernels: {kept}.")
-        chosen = {part: {s: own[s] for s in shown if s in own} for part, own in kernels.items()}
-        return kernels_figure(
-            {p: own for p, own in chosen.items() if own}, self.labels, self.row_targets
-        )
+            raise ValueError(
+                f"`parts` is {parts} and `steps` is {shown}. Pass some of the layers {known}, and "
+                f"some of the steps {sorted(self.kept)}."
+            )
+        rows = [
+            KernelRow(label_of(part, self.labels).replace(": ", "\n"), own, self.row_targets)
+            for part in parts
+            if (own := {step: self.kept[step][part] for step in shown if part in self.kept[step]})
+        ]
+        figure = Figure((1.9 * len(shown) + 1.3, 1.85 * len(rows) + 0.6), layout="constrained")
+        draw_kernels(figure, rows)
+        return figure
 
     def by_quantity(self) -> dict[str, dict[str, dict[int, float]]]:
         """All that was `measured`, by quantity and part."""
@@ -242,7 +247,8 @@ class History:
             raise KeyError(f"{tag!r} was not measured. The tags are: {', '.join(self._columns)}")
         return self._columns[tag]
 
-    def _kept_parts(self) -> list[str]:
+    def kept_parts(self) -> list[str]:
+        """The layers that have kernels."""
         if not self.kept:
             raise ValueError(
                 "No kernels were kept. Pass `keep_kernels=True` to the monitor or the tracker."

@@ -20,14 +20,22 @@ def test_the_tangent_kernel_is_the_rate_weighted_gram_of_the_jacobian():
     inputs, tanh = normal(ROWS, 2), as_activation("tanh")
     weights, biases = [normal(7, 2), normal(4, 7), normal(OUTPUTS, 4)], [normal(7), normal(4)]
     basis = torch.linalg.qr(normal(7, 7)).Q
-    network = Network([weights[0], weights[1] @ basis.T, weights[2]], biases, tanh, (7, 4), basis)
+    network = Network(
+        [weights[0], weights[1] @ basis.T, weights[2]],
+        [*biases, normal(OUTPUTS)],
+        tanh,
+        (7, 4),
+        basis,
+    )
     jacobians = jacrev(lambda w, b: mean_field_forward(inputs, w, b, tanh)[2], (0, 1))
     parts = [part.flatten(2) for group in jacobians(weights, biases) for part in group]
     expected = sum(
         rate * torch.einsum("ikp,jlp->ikjl", part, part)
-        for rate, part in zip([7, 28, 4, 0.5 * 7, 0.5 * 4], parts, strict=True)
+        for rate, part in zip([2 * 7, 28, 3 * 4, 0.5 * 7, 0.2 * 4], parts, strict=True)
     )
-    assert_close(tangent_kernel(network, network.forward(inputs), 0.5), expected)
+    expected += 0.7 * torch.eye(OUTPUTS, dtype=torch.float64)[:, None]
+    rates = [(2, 0.5), (1, 0.2), (3, 0.7)]
+    assert_close(tangent_kernel(network, network.forward(inputs), rates), expected)
 
 
 @pytest.mark.parametrize("name", ["mse", "logistic", "cross_entropy"])

@@ -13,7 +13,7 @@ from nhl_lightning.experiments.power_law import PowerLaw, fit_mean_power_law
 from nhl_lightning.experiments.reproduce import Claim, Finding, Result, judged, new_figure, seeded
 from nhl_lightning.experiments.reproduce.spread import plot_runs, rms, tick_at
 from nhl_lightning.functional import layer_kernel
-from nhl_lightning.limits.solver import NHLSolution, solve_nhl
+from nhl_lightning.limits import NHLSolution, solve_nhl
 from nhl_lightning.models.mlp import MeanFieldMLP
 from nhl_lightning.rates import mean_field_param_groups
 from nhl_lightning.reader import read_ladder

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 from jaxtyping import Float, Int
@@ -15,7 +16,7 @@ State = Float[Tensor, " parameters"]
 
 
 class Flow:
-    """The state holds the hidden biases, z, the later weights, and last of all W₁ᵀ.
+    """The state holds the biases, z, the later weights, and last of all W₁ᵀ.
 
     W₁ starts at zero, and each update to it lies in the span of layer 1's features at that time.
     Where `start` has a basis, it grows to hold each update to a relative `tolerance`. The state
@@ -24,17 +25,22 @@ class Flow:
 
     def __init__(self, problem: Problem, start: Network, tolerance: float) -> None:
         self.problem, self.basis, self._tolerance = problem, start.basis, tolerance
-        self._whole, self._awake = start, _awake(start)
+        self._whole, self._awake = start, _awake(problem, start)
         moving, biases, weights = problem.span.inputs.shape[1], [*start.biases], [*start.weights]
         weights[0] = weights[0][:, :moving]
         if self._awake is not None:
-            biases[-1], weights[-2] = biases[-1][self._awake], weights[-2][self._awake]
+            biases[-2], weights[-2] = biases[-2][self._awake], weights[-2][self._awake]
             weights[-1] = weights[-1][:, self._awake]
         first, second, *later = weights
         parts = [*biases, first, *later]
         self._shapes = [tuple(weight.shape) for weight in (first, *later)]
         self._sizes, self._second = [part.numel() for part in parts], len(second)
         self._fixed = sum(self._sizes)
+        ends = [1, *start.widths, 1]
+        z, middle, *rest = zip(problem.weights, map(math.prod, pairwise(ends)), strict=True)
+        listed = enumerate([*zip(problem.biases, ends[1:], strict=True), z, *rest, middle])
+        #: Those of the `pieces` that decay, each with the number of particles that share it.
+        self._decaying = [(index, own, count) for index, (own, count) in listed if own.decay]
         self.start: State = torch.cat([part.flatten() for part in (*parts, second.T)])
 
     def pieces(self, state: State) -> list[Tensor]:
@@ -52,23 +58,32 @@ class Flow:
     def _views(self, state: State) -> tuple[list[Tensor], list[Tensor]]:
         """The weights and the biases."""
         *pieces, tail = self.pieces(state)
-        layers = self.problem.depth - 1
-        first, *later = map(Tensor.view, pieces[layers:], self._shapes)
-        return [first, tail.view(tail.numel() // self._second, self._second).T, *later], pieces[
-            :layers
-        ]
+        biases = pieces[: self.problem.depth]
+        first, *later = map(Tensor.view, pieces[len(biases) :], self._shapes)
+        return [first, tail.view(tail.numel() // self._second, self._second).T, *later], biases
 
-    def probe_network(self, state: State) -> Network:
-        """The whole network, on `span.probe`: the state, and what never moves from its start."""
-        network, whole, awake = self.network(state), self._whole, self._awake
+    def penalty(self, state: State) -> float:
+        """Weight decay is the gradient flow of this term, beside the loss."""
+        pieces = self.pieces(state) if self._decaying else []
+        return sum(
+            own.decay / (2 * own.rate * count) * float(pieces[index].dot(pieces[index]))
+            for index, own, count in self._decaying
+        )
+
+    def probe_network(self, state: State, time: float) -> Network:
+        """The whole network, on `span.probe`: the state, and what never gets a gradient."""
+        network, whole, awake, problem = self.network(state), self._whole, self._awake, self.problem
+        z, a, b = (
+            c.remaining(time) for c in (problem.weights[0], problem.weights[-1], problem.biases[-2])
+        )
         weights, biases = [*network.weights], [*network.biases]
-        weights[0] = torch.cat([weights[0], whole.weights[0][:, weights[0].shape[1] :]], dim=1)
+        weights[0] = torch.cat([weights[0], z * whole.weights[0][:, weights[0].shape[1] :]], dim=1)
         if awake is not None:
             zeros = state.new_zeros(whole.widths[-1], weights[-2].shape[1])
-            biases[-1] = whole.biases[-1].index_copy(0, awake, biases[-1])
+            biases[-2] = (b * whole.biases[-2]).index_copy_(0, awake, biases[-2])
             weights[-2] = zeros.index_copy_(0, awake, weights[-2])
-            weights[-1] = whole.weights[-1].index_copy(1, awake, weights[-1])
-        return network._replace(weights=weights, biases=biases)
+            weights[-1] = (a * whole.weights[-1]).index_copy_(1, awake, weights[-1])
+        return network._replace(weights=weights, biases=biases, unseen=z * whole.unseen)
 
     def velocity(
         self, state: State, damping: Callable[[Tensor], Tensor] | None = None
@@ -84,13 +99,17 @@ class Flow:
         velocity = state.new_empty(self._fixed + reads[1].shape[1] * self._second)
         weights, biases = self._views(velocity)
         # Written in place: copying the middle matrices would cost as much as computing them.
-        for weight, above, below in zip(weights, signals, reads, strict=True):
-            weight.addmm_(above.T, below, beta=0)
-        for bias, above in zip(biases, signals, strict=False):
-            if problem.bias_lr:
-                torch.mul(above.sum(0), problem.bias_lr, out=bias)
+        for weight, own, above, below in zip(weights, problem.weights, signals, reads, strict=True):
+            weight.addmm_(above.T, below, beta=0, alpha=own.rate)
+        for bias, own, above in zip(biases, problem.biases, signals, strict=True):
+            if own.rate:
+                torch.mul(above.sum(0), own.rate, out=bias)
             else:
                 bias.zero_()
+        if self._decaying:
+            speeds, pieces = self.pieces(velocity), self.pieces(state)
+            for index, own, _ in self._decaying:
+                speeds[index][: len(pieces[index])].sub_(pieces[index], alpha=own.decay)
         return velocity, fields.outputs
 
     def _coordinates(
@@ -119,11 +138,13 @@ class Flow:
         return torch.cat([known, linear(missed, mixtures)], dim=1)
 
 
-def _awake(start: Network) -> Int[Tensor, " particles"] | None:
+def _awake(problem: Problem, start: Network) -> Int[Tensor, " particles"] | None:
     """The last layer's particles that can ever move, unless all can. Under ReLU, half cannot."""
-    biases, activation = start.biases[-1], start.activation
+    biases, activation = start.biases[-2], start.activation
+    if problem.biases[-2].decay and not activation.homogeneous:
+        return None
     asleep = (activation(biases) == 0) & (activation.derivative(biases) == 0)
-    some = len(start.biases) > 1 and 0 < int(asleep.sum()) < len(biases)
+    some = problem.depth > 2 and 0 < int(asleep.sum()) < len(biases)
     return (~asleep).nonzero()[:, 0] if some else None
 
 

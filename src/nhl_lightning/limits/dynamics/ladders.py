@@ -1,5 +1,7 @@
 """A particle network as a `Ladder`, on the inputs as they were given."""
 
+from dataclasses import replace
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -22,14 +24,16 @@ def as_ladder(network: Network, problem: Problem, seed: int) -> Ladder:
     biases = [bias.clone() for bias in network.biases]
     copies = 1 if len(axes) == axes.shape[1] else 2
     if copies == 2:
-        unseen = _unseen(len(first), axes, seed)
+        unseen = network.unseen * _unseen(len(first), axes, seed)
         first, biases[0] = torch.cat([first + unseen, first - unseen]), biases[0].repeat(2)
     second = second.repeat(1, copies) if basis is None else second @ basis.repeat(1, copies)
     weights = [first, second, *(weight.clone() for weight in later)]
-    kept = biases if problem.bias_std or problem.bias_lr else [None] * len(biases)
-    return mean_field_ladder(
-        problem.probe.clone(), weights, kept, problem.activation, bias_lr=problem.bias_lr
-    )
+    pairs = zip(biases, problem.biases, strict=True)
+    *hidden, last = (None if own.starts_at_zero and not own.rate else bias for bias, own in pairs)
+    ladder = mean_field_ladder(problem.probe.clone(), weights, hidden, problem.activation)
+    kept = zip(ladder.links, [*hidden, last], problem.biases, strict=True)
+    links = tuple(replace(link, bias=bias, bias_lr=own.rate) for link, bias, own in kept)
+    return replace(ladder, links=links, outputs=ladder.outputs + biases[-1])
 
 
 def _unseen(count: int, axes: Tensor, seed: int) -> Float[Tensor, "particles features"]:

@@ -26,12 +26,15 @@ class Network(NamedTuple):
 
     #: (z, W₁, ..., a), each as (out, in).
     weights: Sequence[Tensor]
+    #: The hidden layers', and then the outputs'.
     biases: Sequence[Tensor]
     activation: Activation
     #: What each hidden layer's sum is divided by. It counts particles that are left out, too.
     widths: Sequence[int]
     #: Orthonormal rows.
     basis: Float[Tensor, "rank particles"] | None = None
+    #: The spread of z outside the span of the rows.
+    unseen: float = 1.0
 
     def forward(self, inputs: Float[Tensor, "rows features"]) -> Fields:
         before, after, reads, fan_in = [], [], [inputs], 1
@@ -41,14 +44,15 @@ class Network(NamedTuple):
             basis = self.basis if len(after) == 1 else None
             reads.append(after[-1] if basis is None else linear(after[-1], basis))
             fan_in = width
-        return Fields(before, after, reads, linear(reads[-1], self.weights[-1]).div_(fan_in))
+        outputs = torch.addmm(self.biases[-1], reads[-1], self.weights[-1].T, alpha=1 / fan_in)
+        return Fields(before, after, reads, outputs)
 
     def pull_back(
         self, signal: Float[Tensor, "... rows outputs"], fields: Fields
     ) -> list[Float[Tensor, "... rows particles"]]:
         """mₗ ∂(signal · f)/∂hₗ for each hidden layer: the paper's Q σ'(H)."""
         pulled: list[Tensor] = []
-        for layer in range(len(self.biases), 0, -1):
+        for layer in range(len(self.widths), 0, -1):
             above = torch.matmul(pulled[-1] if pulled else signal, self.weights[layer])
             if pulled:
                 above /= self.widths[layer]

@@ -1,4 +1,4 @@
-"""The starting network: Gaussian expectations as equal-weight particles, middle weights zero."""
+"""The starting network: each layer's law as equal-weight particles, and middle weights zero."""
 
 import math
 from collections.abc import Sequence
@@ -10,10 +10,10 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
+from nhl_lightning.limits.dual import dual
 from nhl_lightning.limits.dynamics.network import Network
 from nhl_lightning.limits.dynamics.problem import Problem
 from nhl_lightning.limits.dynamics.sizes import dimensions, is_factored
-from nhl_lightning.limits.initial import dual_activation
 
 Cloud = Float[Tensor, "particles coordinates"]
 
@@ -25,14 +25,13 @@ def starting_network(problem: Problem, counts: Sequence[int], seed: int) -> Netw
     # Always on the CPU in float64, so that every device starts from the same particles.
     generator, like = torch.Generator().manual_seed(seed), problem.inputs
     seeds = torch.randint(2**31, (len(counts),), generator=generator, device="cpu").tolist()
-    rays = problem.activation.homogeneous
-    clouds = list(map(partial(_gaussian_cloud, rays=rays), counts, dimensions(problem), seeds))
-    clouds[0] = _matched(clouds[0], problem)
-    if rays and problem.depth > 2 and problem.bias_std and problem.out_features > 1:
-        clouds[-1] = _mirrored_cloud(counts[-1], 1 + problem.out_features, seeds[-1])
-    offset = int(problem.bias_std > 0)
-    biases = [problem.bias_std * cloud[:, :offset].sum(1) for cloud in clouds]
-    first = clouds[0][:, offset : offset + len(problem.span.axes)]
+    clouds = list(map(partial(_cloud, problem), range(len(counts)), counts, seeds))
+    biases = [
+        bias.mean + bias.std * cloud[:, : int(bias.std > 0)].sum(1)
+        for bias, cloud in zip(problem.biases, clouds, strict=False)
+    ]
+    offset = int(problem.biases[0].std > 0)
+    first = problem.weights[0].std * clouds[0][:, offset : offset + len(problem.span.axes)]
     readout = clouds[-1][:, -problem.out_features :]
     if problem.depth > 2:
         features = problem.activation(biases[-1].to(like)).cpu().double()
@@ -41,9 +40,36 @@ def starting_network(problem: Problem, counts: Sequence[int], seed: int) -> Netw
     shapes = [[fan_out, fan_in] for fan_in, fan_out in pairwise(counts)]
     if basis is not None:
         shapes[0][1] = 0
-    weights = [first.to(like), *map(like.new_zeros, shapes), readout.T.to(like)]
-    biases = [bias.to(like) for bias in biases]
-    return Network(weights, biases, problem.activation, tuple(counts), basis)
+    readout = problem.weights[-1].std * readout.T
+    weights = [first.to(like), *map(like.new_zeros, shapes), readout.to(like)]
+    biases = [*(bias.to(like) for bias in biases), problem.first_outputs]
+    return Network(
+        weights, biases, problem.activation, tuple(counts), basis, problem.weights[0].std
+    )
+
+
+def _cloud(problem: Problem, layer: int, count: int, seed: int) -> Cloud:
+    """A hidden layer's (b, z), b, (b, a) or (b, z, a), with mean 0 and spread 1."""
+    bias, z, a = problem.biases[layer], problem.weights[0], problem.weights[-1]
+    is_first, is_last = layer == 0, layer == problem.depth - 2
+    dimension, has_bias = dimensions(problem)[layer], bias.std > 0
+    if not all(own.is_centred_normal for own in (bias, *[z] * is_first, *[a] * is_last)):
+        # Only a normal z looks the same along any axes; another is drawn whole and projected.
+        axes = problem.span.axes.cpu().double()
+        sizes = [int(has_bias), axes.shape[z.uniform] * is_first, problem.out_features * is_last]
+        blocks = _sobol(count, max(1, sum(sizes)), seed)[:, : sum(sizes)].split(sizes, dim=1)
+        drawn = [
+            12**0.5 * (block - 0.5) if own.uniform else torch.special.ndtri(block)
+            for own, block in zip((bias, z, a), blocks, strict=True)
+        ]
+        drawn[1] = drawn[1] @ axes.T if is_first and z.uniform else drawn[1]
+        points = torch.cat(drawn, dim=1)
+        return _whitened(points - points.mean(0))
+    rays = problem.activation.homogeneous
+    if rays and has_bias and is_last and not is_first and problem.out_features > 1:
+        return _mirrored_cloud(count, dimension, seed)
+    cloud = _gaussian_cloud(count, dimension, seed, rays=rays)
+    return _matched(cloud, problem) if is_first else cloud
 
 
 def _gaussian_cloud(count: int, dimension: int, seed: int, *, rays: bool) -> Cloud:
@@ -98,13 +124,14 @@ def _matched(cloud: Cloud, problem: Problem) -> Cloud:
     This acts as a control variate, but leaves an ordinary network. In few dimensions there is
     little to gain, and with many rows the nudges would distort the cloud.
     """
-    rows, activation = problem.span.inputs.cpu().double(), problem.activation
-    few = rows.shape[1] < 4 or len(cloud) < 32 * len(rows)
+    spread, bias, activation = problem.weights[0].std, problem.biases[0].std, problem.activation
+    rows = spread * problem.span.inputs.cpu().double()
+    few = rows.shape[1] < 4 or len(cloud) < 32 * len(rows) or not spread
     if few or problem.linear or activation.name == "unknown":
         return cloud
-    if problem.bias_std:
-        rows = torch.cat([torch.full_like(rows[:, :1], problem.bias_std), rows], dim=1)
-    exact = dual_activation(rows @ rows.T, activation=activation)
+    if bias:
+        rows = torch.cat([torch.full_like(rows[:, :1], bias), rows], dim=1)
+    exact = dual(activation, rows @ rows.T)
     # Errors count relative to the kernel's eigenvalues, down to a thousandth of the largest.
     values, vectors = torch.linalg.eigh(exact)
     metric = vectors / (values + 1e-3 * values[-1]) @ vectors.T

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from nhl_lightning.functional.kernels import layer_kernel
+from nhl_lightning.limits.dynamics.network import Network
 from nhl_lightning.limits.dynamics.stepping import BlowUpError, Clock, March, Report
 
 QUIET_SECONDS = 2.0
@@ -32,7 +33,7 @@ class Progress:
     @contextmanager
     def bar(self, label: str, end: float) -> Iterator[Report]:
         with tqdm(
-            desc=f"solve_nhl, {label}",
+            desc=f"Infinite width, {label}",
             total=self._clock.reading(end),
             bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
             delay=max(0.0, QUIET_SECONDS - (time.monotonic() - self._began)),
@@ -47,8 +48,10 @@ class Progress:
             yield report
 
 
-def run_pass(march: March, progress: Progress, label: str) -> Curves:
-    """Take a new march through each requested time."""
+def run_pass(
+    march: March, progress: Progress, label: str, watch: Callable[[Network], object] | None = None
+) -> Curves:
+    """Take a new march through each requested time, at which `watch` sees its network."""
     times = march.flow.problem.times
     curves = Curves(*(x.new_empty(len(times), *x.shape) for x in _observe(march)))
     with progress.bar(label, times[-1]) as report:
@@ -56,13 +59,15 @@ def run_pass(march: March, progress: Progress, label: str) -> Curves:
             march.advance(later, report)
             for curve, value in zip(curves, _observe(march), strict=True):
                 curve[index] = value
+            if watch is not None:
+                watch(march.network)
     return curves
 
 
 def _observe(march: March) -> tuple[Tensor, Tensor, Tensor]:
     """One time's entry of each of the `Curves`."""
     flow, problem = march.flow, march.flow.problem
-    seen = flow.probe_network(march.state).forward(problem.span.probe)
+    seen = march.network.forward(problem.span.probe)
     kernels = torch.stack([layer_kernel(features) for features in seen.after])
     loss = problem.loss.value(flow.network(march.state).forward(problem.span.inputs).outputs)
     if not math.isfinite(seen.outputs.sum() + kernels.sum() + loss):

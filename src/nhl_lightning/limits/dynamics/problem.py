@@ -1,4 +1,4 @@
-"""The arguments of `solve_nhl`, checked and on one device."""
+"""What to solve, and the arguments of `solve_nhl` that state it, checked and on one device."""
 
 import math
 from collections.abc import Sequence
@@ -28,6 +28,31 @@ Times: TypeAlias = Array | Sequence[float] | float
 Probe: TypeAlias = Array | tuple[Array, Array]
 
 
+@dataclass(frozen=True)
+class Coordinates:
+    """How the mean-field coordinates of one weight or bias start, and how fast they move."""
+
+    std: float = 0.0
+    mean: float = 0.0
+    #: Otherwise they are normal.
+    uniform: bool = False
+    #: For each unit of flow time: the factor on the gradient, and the share that decays.
+    rate: float = 0.0
+    decay: float = 0.0
+
+    @property
+    def is_centred_normal(self) -> bool:
+        return not (self.uniform or self.mean)
+
+    @property
+    def starts_at_zero(self) -> bool:
+        return not (self.std or self.mean)
+
+    def remaining(self, time: float) -> float:
+        """The share that is left of an entry which gets no gradient."""
+        return math.exp(-self.decay * time)
+
+
 @dataclass(frozen=True, eq=False)
 class Problem:
     """What to solve, and where to look at the solution."""
@@ -35,21 +60,30 @@ class Problem:
     inputs: Float[Tensor, "rows features"]
     loss: Loss
     times: tuple[float, ...]
-    depth: int
     activation: Activation
-    bias_std: float
-    bias_lr: float
+    #: One of each for every weight layer. The middle weights start at 0, whatever their spread.
+    weights: tuple[Coordinates, ...]
+    biases: tuple[Coordinates, ...]
+    #: The start of the output bias.
+    first_outputs: Float[Tensor, " outputs"]
     probe: Float[Tensor, "probe features"]
     #: As given, since integers mean classes to the alignment.
     probe_targets: Tensor | None
+    held_out: Float[Tensor, "held_out features"] | None = None
+    held_out_targets: Tensor | None = None
 
     @cached_property
     def span(self) -> Span:
-        return span_of(self.inputs, self.probe)
+        held_out = self.probe[:0] if self.held_out is None else self.held_out
+        return span_of(self.inputs, self.probe, held_out)
+
+    @property
+    def depth(self) -> int:
+        return len(self.weights)
 
     @property
     def out_features(self) -> int:
-        return self.loss.targets.shape[1]
+        return self.loss.shape[1]
 
     @property
     def linear(self) -> bool:
@@ -57,8 +91,8 @@ class Problem:
 
     @property
     def first_residuals(self) -> Float[Tensor, "rows outputs"]:
-        """ζ at the start, where the limit's outputs are 0."""
-        return self.loss.residuals(torch.zeros_like(self.loss.targets))
+        """ζ at the start, where the limit's outputs are their bias."""
+        return self.loss.residuals(self.first_outputs.expand(self.loss.shape))
 
 
 def read_problem(
@@ -72,28 +106,31 @@ def read_problem(
     bias_lr: float,
     probe: Probe | None,
     loss: str,
+    memory_limit: float,
 ) -> Problem:
     """Copy the data, so that later edits by the caller cannot change a replay."""
     if not isinstance(depth, Integral) or depth < 2:
         raise ValueError(f"`depth` is {depth!r}. Pass a whole number of weight layers, at least 2.")
     require_nonnegative(bias_std=bias_std, bias_lr=bias_lr)
     device = as_tensor(inputs, "inputs").device
-    rows, values = _finite_rows(inputs, "inputs", device), _finite_rows(targets, "targets", device)
+    rows, values = finite_rows(inputs, "inputs", device), finite_rows(targets, "targets", device)
     require_same_rows(inputs=rows, targets=values)
     integers = not as_tensor(targets, "targets").is_floating_point()
+    named = as_loss(loss, values, integers=integers, memory_limit=memory_limit)
+    hidden = Coordinates(float(bias_std), rate=float(bias_lr))
     return Problem(
         rows,
-        as_loss(loss, values, integers=integers),
+        named,
         _read_times(times),
-        int(depth),
         _read_activation(activation, rows),
-        float(bias_std),
-        float(bias_lr),
-        *_read_probe((rows, targets) if probe is None else probe, rows),
+        (Coordinates(1.0, rate=1.0),) * int(depth),
+        (*[hidden] * (int(depth) - 1), Coordinates()),
+        rows.new_zeros(named.shape[1]),
+        *read_probe((rows, targets) if probe is None else probe, rows, "probe"),
     )
 
 
-def _finite_rows(values: Array, name: str, device: torch.device) -> Tensor:
+def finite_rows(values: Array, name: str, device: torch.device) -> Tensor:
     rows = as_rows(values, name).detach().to(device, widest_dtype(device), copy=True)
     if len(bad := (~rows.isfinite()).any(1).nonzero()):
         raise ValueError(
@@ -136,18 +173,22 @@ def _read_activation(activation: str | Pointwise, like: Tensor) -> Activation:
     return function
 
 
-def _read_probe(probe: Any, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
-    paired = isinstance(probe, tuple | list) and len(probe) == 2
-    if not (paired and isinstance(probe[0], Tensor | np.ndarray)):
-        probe = (probe, None)
-    rows = _finite_rows(probe[0], "probe", inputs.device)
+def paired(probe: Any) -> tuple[Any, Any]:
+    """Inputs, or (inputs, targets), as the two; None stands for no targets."""
+    is_pair = isinstance(probe, tuple | list) and len(probe) == 2
+    return tuple(probe) if is_pair and isinstance(probe[0], Tensor | np.ndarray) else (probe, None)
+
+
+def read_probe(probe: Any, inputs: Tensor, name: str) -> tuple[Tensor, Tensor | None]:
+    given, targets = paired(probe)
+    rows = finite_rows(given, name, inputs.device)
     if rows.shape[1] != inputs.shape[1]:
         raise ValueError(
-            f"`probe` has {rows.shape[1]} features but `inputs` has {inputs.shape[1]}. Pass it "
+            f"`{name}` has {rows.shape[1]} features but `inputs` has {inputs.shape[1]}. Pass it "
             f"as (rows, {inputs.shape[1]})."
         )
-    if probe[1] is None:
+    if targets is None:
         return rows, None
-    values = _finite_rows(probe[1], "probe targets", inputs.device)
-    require_same_rows(probe=rows, targets=values)
-    return rows, values if as_tensor(probe[1], "targets").is_floating_point() else values.long()
+    values = finite_rows(targets, f"{name} targets", inputs.device)
+    require_same_rows(**{name: rows, "targets": values})
+    return rows, values if as_tensor(targets, "targets").is_floating_point() else values.long()

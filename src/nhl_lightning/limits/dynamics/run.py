@@ -17,6 +17,7 @@ from nhl_lightning.limits.dynamics.problem import Problem
 from nhl_lightning.limits.dynamics.sizes import check_counts, pilot_counts, tolerances
 from nhl_lightning.limits.dynamics.start import starting_rate
 from nhl_lightning.limits.dynamics.stepping import Clock, March
+from nhl_lightning.limits.recording import Recorder
 
 _CHECKS = 2
 
@@ -29,8 +30,9 @@ class Run:
         self.start = starting_network(problem, counts, seed)
         self._clock = Clock(starting_rate(problem, self.start))
         self._progress, march = Progress(self._clock), self._march(self.start)
-        self.curves = run_pass(march, self._progress, "solving")
-        self._last = march.flow.probe_network(march.state)
+        recorder = Recorder(problem, self.start)
+        self.curves = run_pass(march, self._progress, "solving", recorder.record)
+        self.numbers, self.sharpness, self._last = recorder.numbers, march.sharpness, march.network
         self._replay: March | None = None
 
     def roughness(self) -> Float[Tensor, " times"]:
@@ -70,7 +72,7 @@ class Run:
             for later in times[: index + 1]:
                 march.advance(later, report)
         self._replay = march
-        return march.flow.probe_network(march.state)
+        return march.network
 
     def _march(self, start: Network, slack: float = 1.0) -> March:
         allowed = tolerances(self.problem, self.counts, slack)

@@ -18,14 +18,14 @@ _RANK_PER_ROW = 4
 
 def dimensions(problem: Problem) -> list[int]:
     """How many Gaussian values a neuron of each hidden layer starts with: (b, z), b, (b, a)."""
-    sizes = [int(problem.bias_std > 0)] * (problem.depth - 1)
+    sizes = [int(bias.std > 0) for bias in problem.biases[:-1]]
     sizes[0] += len(problem.span.axes)
     sizes[-1] += problem.out_features
     return sizes
 
 
 def can_damp(problem: Problem) -> bool:
-    return problem.loss.targets.numel() <= _MOST_DAMPED
+    return problem.loss.shape.numel() <= _MOST_DAMPED
 
 
 def is_factored(problem: Problem, counts: Sequence[int]) -> bool:
@@ -45,7 +45,7 @@ def _work(problem: Problem, counts: Sequence[int]) -> tuple[float, float]:
     return 3 * rows * first * second, factored if problem.inputs.element_size() == 8 else math.inf
 
 
-def particle_counts(problem: Problem, particles: int | Sequence[int] | None) -> tuple[int, ...]:
+def particle_counts(problem: Problem, particles: int | Iterable[int] | None) -> tuple[int, ...]:
     """The counts that were asked for, checked; or the default ones."""
     layers = problem.depth - 1
     if particles is None:
@@ -159,18 +159,8 @@ def solve_bytes(problem: Problem, counts: Sequence[int]) -> int:
         state += 2 * _RANK_PER_ROW * rows * (counts[0] + counts[1]) - counts[0] * counts[1]
     ladder = 2 * dense + 4 * counts[0] * problem.inputs.shape[1]
     damped = rows * outputs * can_damp(problem)
-    layers = sum(counts) * (3 * damped + 8 * (rows + probe)) + 6 * damped**2
+    layers = (
+        sum(counts) * (3 * damped + 8 * (rows + probe + len(problem.span.held_out))) + 6 * damped**2
+    )
     curves = 4 * len(problem.times) * probe * (len(counts) * probe + outputs)
     return (12 * state + ladder + layers + curves) * problem.inputs.element_size()
-
-
-def require_memory(needed: int, limit: float, request: str, remedy: str) -> None:
-    if not needed <= limit:
-        raise MemoryLimitError(
-            f"{request} would take about {needed / 1e9:.3g} GB, over the memory limit of "
-            f"{limit / 1e9:.3g} GB. {remedy}, or raise `memory_limit` (in bytes)."
-        )
-
-
-class MemoryLimitError(MemoryError, ValueError):
-    """Raised before anything is allocated."""

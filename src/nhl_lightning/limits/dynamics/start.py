@@ -9,11 +9,16 @@ from nhl_lightning.limits.dynamics.problem import Problem
 
 # Above the rounding of targets that were centred in float32.
 _AT_REST = 1e-6
+_RANDOM_BIASES = (
+    "Start the hidden biases with a spread of order 1: `nn.init.normal_(bias)` in a model, or "
+    "bias_std > 0 in `solve_nhl`."
+)
 
 
 def require_random_biases(problem: Problem) -> None:
     """Refuse the set-ups in which layers that start at exactly h = 0 never separate."""
-    if problem.bias_std > 0 or problem.depth == 2:
+    at_zero = [bias.starts_at_zero for bias in problem.biases[1:-1]]
+    if not any(at_zero):
         return
     points = problem.inputs.new_tensor([0.0, -1e-6, 1e-6])
     value = float(problem.activation(points)[0])
@@ -22,14 +27,14 @@ def require_random_biases(problem: Problem) -> None:
         cause = "is flat at 0, where the later layers start, so no gradient passes through them"
     elif abs(left - right) > 1e-3 * max(abs(left), abs(right)):
         cause = "has a kink at 0, where the later layers start, so their gradient is undefined"
-    elif problem.depth >= 4 and value == 0:
+    elif any(at_zero[:-1]) and value == 0:
         cause = "is 0 at 0, so no signal crosses the middle layers"
     else:
         return
     raise ValueError(
-        f"With bias_std=0 and depth={problem.depth} the infinite-width limit is degenerate: the "
-        f"activation ({problem.activation.name}) {cause}. Finite networks train from their random "
-        "middle weights, which vanish in the limit. Pass bias_std > 0, or train a MeanFieldMLP."
+        f"Without random biases in layer {at_zero.index(True) + 2} the infinite-width limit is "
+        f"degenerate: the activation ({problem.activation.name}) {cause}. Finite networks train "
+        f"from their random middle weights, which vanish in the limit. {_RANDOM_BIASES}"
     )
 
 
@@ -40,11 +45,16 @@ def starting_rate(problem: Problem, start: Network) -> float:
     network = start._replace(weights=[first[:, : inputs.shape[1]], *later])
     fields = network.forward(inputs)
     pulled = network.pull_back(residuals, fields)
-    pulls = list(zip((*pulled, residuals), (inputs, *fields.after), strict=True))
-    speeds = [_rms(_condensed(g).T @ _condensed(u)) for g, u in pulls]
-    speed = math.hypot(*speeds, *(problem.bias_lr * _rms(g.mean(0)) for g in pulled))
+    reads = inputs, *fields.after
+    pulls = list(zip((*pulled, residuals), reads, problem.weights, problem.biases, strict=True))
+    speed = math.hypot(
+        *(w.rate**0.5 * _rms(_condensed(g).T @ _condensed(u)) for g, u, w, _ in pulls),
+        *(b.rate**0.5 * _rms(g.mean(0)) for g, _, _, b in pulls),
+    )
     # The speed if every row pulled the same way.
-    unopposed = math.hypot(*(_rms(g) * (_rms(u) + problem.bias_lr) for g, u in pulls))
+    unopposed = math.hypot(
+        *(_rms(g) * (w.rate**0.5 * _rms(u) + b.rate**0.5) for g, u, w, b in pulls)
+    )
     if not math.isfinite(speed + unopposed * unopposed):
         raise FloatingPointError(
             "The flow blows up at time 0: the activation or its gradient is not finite there. "
@@ -53,7 +63,8 @@ def starting_rate(problem: Problem, start: Network) -> float:
     if speed <= _AT_REST * unopposed:
         raise ValueError(_why_at_rest(problem))
     size = _rms(residuals)
-    return (unopposed / size) ** 2 * math.sqrt(inputs.shape[1]) * (1 + size)
+    curvature = float(problem.loss.curvature_root(fields.outputs).square().sum(2).max())
+    return (unopposed / size) ** 2 * math.sqrt(inputs.shape[1]) * (max(1, curvature) + size)
 
 
 def _condensed(values: torch.Tensor) -> torch.Tensor:
@@ -68,16 +79,18 @@ def _rms(values: torch.Tensor) -> float:
 
 
 def _why_at_rest(problem: Problem) -> str:
-    opening = "The infinite-width limit is degenerate here: it never leaves f = 0, because"
+    opening = "The infinite-width limit is degenerate here: it never leaves its start, because"
     if problem.depth >= 4 and problem.first_residuals.any():
         return (
             f"{opening} at depth={problem.depth} only the mean residual can start it, and that is "
             "0 for centred targets or balanced classes. Finite networks escape at a time that "
-            "depends on their width. Add an offset to the targets, unbalance the classes, or pass "
+            "depends on their width. Add an offset to the targets, unbalance the classes, or use "
             "depth=3."
         )
+    if not problem.weights[-1].std:
+        return f"{opening} the readout starts at 0. Start it at random, with RMS 1/width."
     return (
         f"{opening} the gradient is 0 at the start. Check that the targets are not all 0 and that "
-        "they depend on the inputs. Without biases, an odd activation cannot fit even targets: "
-        "pass bias_std > 0."
+        "they depend on the inputs. Without biases, an odd activation cannot fit even targets. "
+        f"{_RANDOM_BIASES}"
     )

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from nhl_lightning.limits.dynamics.flow import Flow, State, plus
+from nhl_lightning.limits.dynamics.network import Network
 from nhl_lightning.limits.dynamics.sizes import Tolerances, can_damp
 from nhl_lightning.limits.dynamics.tangents import Damping, tangent_kernel
 
@@ -62,15 +63,18 @@ class March:
         self._clock, self._limits = clock, tolerances
         self._tolerance = max(tolerances.step, 100 * torch.finfo(flow.start.dtype).eps)
         self._slope, outputs = flow.velocity(flow.start)
-        self._lowest = float(flow.problem.loss.value(outputs))
+        loss = float(flow.problem.loss.value(outputs))
+        self._lowest = loss + flow.penalty(flow.start)
         # Particles that slide along a kink make the loss jitter at any step.
-        self._jitter = 2.5 * self._tolerance * self._lowest
+        self._jitter = 2.5 * self._tolerance * abs(loss)
         #: The step that the error estimate asks for.
         self._wanted = clock.age(0) * min(self._limits.longest, self._tolerance**0.25)
         #: A ceiling on the step, after one that raised the loss.
         self._allowed = math.inf
         self._damping: Damping | None = None
         self._fastest = self._cap = 0.0
+        #: The fastest rate at which the outputs were seen to relax.
+        self.sharpness = 0.0
         #: How many undamped steps the work since the last look at the rates would have taken.
         self._staleness = 0.0
 
@@ -78,7 +82,7 @@ class March:
     def advance(self, end: float, report: Report) -> None:
         """Go on to `end`. The same ends in the same order give the same states."""
         problem = self.flow.problem
-        patience = _PATIENCE * max(1.0, problem.loss.targets.numel() / 128)
+        patience = _PATIENCE * max(1.0, problem.loss.shape.numel() / 128)
         for _ in range(_MOST_STEPS):
             if self.time >= end:
                 return
@@ -92,6 +96,11 @@ class March:
             self._step(end, math.ceil((end - self.time) / step * (1 - 1e-9)))
             report(self.time)
         raise BlowUpError(self.time, f"{_MOST_STEPS:,} steps did not get further")
+
+    @property
+    def network(self) -> Network:
+        """As it is now, on `span.probe`."""
+        return self.flow.probe_network(self.state, self.time)
 
     @property
     def _by_euler(self) -> bool:
@@ -148,7 +157,8 @@ class March:
         following, outputs = flow.velocity(state, self._damping)
         share = step / 6 * self._share_of_movement(plus(slope, following, -1, reuse=True), state)
         share *= min(1.0, self._clock.reading(self.time + step) / self._limits.early) ** 4
-        return state, following, float(flow.problem.loss.value(outputs)), share / self._tolerance
+        loss = float(flow.problem.loss.value(outputs)) + flow.penalty(state)
+        return state, following, loss, share / self._tolerance
 
     def _share_of_movement(self, error: State, state: State) -> float:
         """The worst layer's error as a share of its movement so far.
@@ -168,16 +178,20 @@ class March:
         flow, problem = self.flow, self.flow.problem
         network = flow.network(self.state)
         fields = network.forward(problem.span.inputs)
-        theta = tangent_kernel(network, fields, problem.bias_lr)
+        pairs = zip(problem.weights, problem.biases, strict=True)
+        theta = tangent_kernel(network, fields, [(w.rate, b.rate) for w, b in pairs])
         if not math.isfinite(theta.sum()):
             raise BlowUpError(self.time)
         # A slowed mode lags behind whatever still moves, and the error estimate cannot see that.
         age = self._clock.age(self.time)
         moving = age * self._share_of_movement(self._slope, self.state)
         settled = min(4000.0, self._tolerance**-0.5) * min(1.0, 10 * moving**0.5) / age
-        cap = max(settled, 0.8 * self._stable / self._wanted)
+        # Decay pulls at a settled mode too, and a slowed one gives way by decay / cap.
+        decay = sum(own.decay for own in (*problem.weights, *problem.biases))
+        cap = max(settled, 0.8 * self._stable / self._wanted, decay / self._tolerance)
         damping = Damping(theta, problem.loss.curvature_root(fields.outputs), cap)
         self._fastest, self._cap, self._staleness = damping.fastest, min(cap, damping.fastest), 0.0
+        self.sharpness = max(self.sharpness, damping.fastest)
         if self._damping or damping.fastest > cap:
             self._damping = damping if damping.fastest > cap else None
             self._slope, _ = flow.velocity(self.state, self._damping)

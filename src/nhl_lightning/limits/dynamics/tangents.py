@@ -1,5 +1,7 @@
 """The rates at which the outputs relax, and a damping that slows the fastest of them."""
 
+from collections.abc import Sequence
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -8,18 +10,19 @@ from nhl_lightning.limits.dynamics.network import Fields, Network
 
 
 def tangent_kernel(
-    network: Network, fields: Fields, bias_lr: float
+    network: Network, fields: Fields, rates: Sequence[tuple[float, float]]
 ) -> Float[Tensor, "rows outputs rows outputs"]:
-    """θ = Σ κₗ₋₁ γₗ, with the couplings between outputs."""
+    """θ = Σ (rₗ κₗ₋₁ + βₗ) γₗ with the couplings between outputs, for each layer's (r, β)."""
     (rows, outputs), inputs = fields.outputs.shape, fields.reads[0]
     grams = (u @ u.T / width for u, width in zip(fields.after, network.widths, strict=True))
-    *kernels, last = [inputs @ inputs.T, *grams]
+    pairs = zip([inputs @ inputs.T, *grams], rates, strict=True)
+    *kernels, last = (weight * gram + bias for gram, (weight, bias) in pairs)
     theta = torch.diag_embed(last[:, :, None].expand(-1, -1, outputs), dim1=1, dim2=3)
     sensitivities = network.sensitivities(fields)
     for kernel, part, width in zip(kernels, sensitivities, network.widths, strict=True):
         flat = part.flatten(0, 1)
         gamma = (flat @ flat.T / width).view(rows, outputs, rows, outputs)
-        theta += (kernel + bias_lr)[:, None, :, None] * gamma
+        theta += kernel[:, None, :, None] * gamma
     return theta
 
 
