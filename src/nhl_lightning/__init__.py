@@ -4,10 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from nhl_lightning.ladder import Ladder, LadderError
-from nhl_lightning.limits import NHLSolution, solve_nhl
-from nhl_lightning.panels import log_solution
+from nhl_lightning.limits import NHLSolution, infinite_width, solve_nhl
+from nhl_lightning.panels import compare, log_solution
 from nhl_lightning.quantities import measure
-from nhl_lightning.rates import mean_field_init_, mean_field_param_groups
+from nhl_lightning.rates import (
+    mean_field_init_,
+    mean_field_param_groups,
+    transfer_init_,
+    transfer_rates_,
+)
 from nhl_lightning.reader import read_ladder
 from nhl_lightning.results import History, NHLWarning
 from nhl_lightning.tracker import Tracker
@@ -28,13 +33,17 @@ __all__ = [
     "NHLWarning",
     "Tracker",
     "WidthSweep",
+    "compare",
     "complexity_penalty",
+    "infinite_width",
     "log_solution",
     "mean_field_init_",
     "mean_field_param_groups",
     "measure",
     "read_ladder",
     "solve_nhl",
+    "transfer_init_",
+    "transfer_rates_",
     "width_sweep",
 ]
 
