@@ -1,6 +1,6 @@
 """Draw one layer's pictures. The frequent ones do without matplotlib's slow figures."""
 
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby
 
 import numpy as np
@@ -9,40 +9,45 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 
 from nhl_lightning.panels.card import CARD, shortened, text_mask, text_width
+from nhl_lightning.results.heat_maps import saturation
 from nhl_lightning.results.sketches import Sketch
 
 _SIDE, _MARGIN, _LINE = 180, 6, 14
 _LEFT = 18
+_RIGHT = _LEFT + _SIDE + _MARGIN
 # Pictures use small palettes, since TensorBoard takes a checksum of each byte in Python. A heat
 # map's has greys from white to `_BLACK` for the text, and then `_SHADES` on each side of zero.
-_BLACK, _SHADES = 15, 16
+_BLACK, _SHADES = 15, 8
 
 
 def heat_map(sketch: Sketch, label: str, step: int) -> Image:
     """A centred kernel with a colour bar. The strongest 2% of its entries saturate."""
     kernel = sketch.kernel
     assert kernel is not None
-    limit = float(np.quantile(np.abs(kernel), 0.98)) or float(np.abs(kernel).max())
-    canvas = PIL.Image.new("L", CARD)
+    limit = saturation(kernel)
+    canvas = _frame(label, sketch.order, tuple(sketch.classes)).copy()
     levels = np.clip(kernel / (limit or 1.0), -1, 1)
     canvas.paste(_coloured(levels, (_SIDE, _SIDE)), (_LEFT, _MARGIN))
-    _mark_classes(canvas, sketch.classes)
-    left = _LEFT + _SIDE + _MARGIN
-    canvas.paste(_coloured(np.linspace(1, -1, 64)[:, None], (10, 64)), (left, 72))
     scale = [f"+{limit:.2g} alike", "0", f"-{limit:.2g} unlike"] if limit else ["undefined"]
-    order = (
-        "sorted by " + ("class" if sketch.classes else "target") if sketch.is_sorted else "unsorted"
-    )
-    number, _, name = label.partition(": ")
-    title = [shortened(line, CARD[0] - left) for line in (number, name) if line]
-    _write(canvas, [*title, f"step {step}", "centred kernel"], left, _MARGIN - 2)
-    _write(canvas, scale, left + 14, 70, pitch=27)
-    _write(canvas, ["Both axes:", "probe rows,", order], left, 150)
+    _write(canvas, scale, _RIGHT + 14, 70, pitch=27)
+    _write(canvas, [f"step {step}"], _RIGHT, _MARGIN - 2 + 3 * _LINE)
+    return canvas
+
+
+@lru_cache(maxsize=128)
+def _frame(label: str, order: str, classes: tuple[int, ...]) -> Image:
+    """What a layer's heat maps share over a run."""
+    canvas = PIL.Image.new("L", CARD)
+    _mark_classes(canvas, classes)
+    canvas.paste(_coloured(np.linspace(1, -1, 64)[:, None], (10, 64)), (_RIGHT, 72))
+    title = [shortened(line, CARD[0] - _RIGHT) for line in label.partition(": ")[::2] if line]
+    _write(canvas, [*title, "centred kernel"], _RIGHT, _MARGIN - 2)
+    _write(canvas, ["Both axes:", *order.replace(", ", ",\n").splitlines()], _RIGHT, 150)
     canvas.putpalette(_palette())
     return canvas
 
 
-def _mark_classes(canvas: Image, classes: list[int]) -> None:
+def _mark_classes(canvas: Image, classes: tuple[int, ...]) -> None:
     """A tick where each class starts, and its label on both axes if there is room."""
     start = 0.0
     for label, rows in groupby(classes):

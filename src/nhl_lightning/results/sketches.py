@@ -20,10 +20,10 @@ class Histogram(NamedTuple):
 class Sketch:
     """Whatever was not asked for, or is not finite, is None."""
 
-    #: The centred kernel of some rows, in units of its mean diagonal.
+    #: The centred kernel of some rows or classes, in units of its mean diagonal.
     kernel: Values | None = None
-    #: Whether those rows are sorted by target, and the class of each if they have one.
-    is_sorted: bool = False
+    #: Which those are, in words, and the class of each if they have one.
+    order: str = ""
     classes: list[int] = field(default_factory=list)
     preactivations: Histogram | None = None
     eigenvalues: Values | None = None

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from nhl_lightning.functional.centred import Centred
 from nhl_lightning.functional.precision import frobenius_norm, full_precision, moved
-from nhl_lightning.quantities.context import Context, Stack
+from nhl_lightning.quantities.context import Context
+from nhl_lightning.results.heat_maps import Cells
 from nhl_lightning.results.sketches import Histogram, Sketch, Values
 
-#: Each takes two pixels.
-_HEAT_MAP_ROWS = 90
+#: Each takes three pixels. Writing a picture takes time in proportion to its cells.
+_HEAT_MAP_ROWS = 60
 _BINS = 64
 
 
@@ -28,11 +29,12 @@ def sketches(
     for stack in context.stacks if wants("kernel") else ():
         centred = stack.against_targets[1] if stack.targets else stack.centred
         if (key := (stack.targets, centred.rows)) not in memo:
-            memo[key] = _shown_rows(stack, centred)
-        rows, classes = memo[key]
-        for part, kernel in zip(stack.parts, _kernels(centred, rows), strict=True):
+            targets = None if stack.targets is None else stack.targets.values
+            memo[key] = Cells.of(targets, centred.rows, _HEAT_MAP_ROWS, centred.features.device)
+        cells = memo[key]
+        for part, kernel in zip(stack.parts, _kernels(centred, cells), strict=True):
             small[part, "kernel"] = kernel
-            found[part].is_sorted, found[part].classes = stack.targets is not None, classes
+            found[part].order, found[part].classes = cells.order, cells.classes
     for part, rung in context.feature_sets.items() if wants("preactivation") else ():
         small[part, "preactivations"] = _binned(rung.preactivations)
     for part, (eigenvalues, shares) in context.spectra.items() if wants("spectrum") else ():
@@ -54,30 +56,10 @@ def _on_host(tensors: list[Tensor]) -> list[Values]:
     return [piece.reshape(t.shape).numpy() for piece, t in zip(pieces, tensors, strict=True)]
 
 
-def _shown_rows(stack: Stack, centred: Centred) -> tuple[Tensor, list[int]]:
-    """Evenly spaced rows in the order of their targets, and their classes if they have any."""
-    count = min(centred.rows, _HEAT_MAP_ROWS)
-    rows = torch.arange(count, device=centred.features.device) * centred.rows // count
-    if stack.targets is None:
-        return rows, []
-    key = stack.targets.values
-    if key.ndim > 1:
-        are_indicators = bool(((key == 0) | (key == 1)).all())
-        key = (
-            key[:, 0]
-            if not are_indicators
-            else key.argmax(1)
-            if key.shape[1] > 1
-            else key[:, 0].long()
-        )
-    rows = key.argsort(stable=True)[rows]
-    return rows, [] if key.is_floating_point() else key[rows].tolist()
-
-
-def _kernels(centred: Centred, rows: Tensor) -> Tensor:
-    """Each layer's centred kernel of some rows, in units of its mean diagonal."""
-    features = centred.features[:, rows]
-    kernels = features @ features.mT / centred.diagonal.mean(1)[:, None, None]
+def _kernels(centred: Centred, cells: Cells) -> Tensor:
+    """Each layer's centred kernel of some cells, in units of its mean diagonal."""
+    features = centred.features[:, cells.rows]
+    kernels = cells.pooled(features @ features.mT) / centred.diagonal.mean(1)[:, None, None]
     return kernels.where(centred.varies[:, None, None], 0.0)
 
 
