@@ -4,9 +4,11 @@ import copy
 
 import pytest
 import torch
+from scipy.stats import wasserstein_distance
 
 from nhl_lightning import MeanFieldMLP
 from nhl_lightning.experiments.reproduce import relu_training
+from nhl_lightning.experiments.reproduce.convergence import sliced_distance
 from nhl_lightning.experiments.reproduce.linear import descend
 from nhl_lightning.experiments.reproduce.registry import reproduce
 from nhl_lightning.experiments.reproduce.relu import SETTINGS, strongest_frequency
@@ -25,7 +27,7 @@ def test_finite_networks_converge_with_slope_near_minus_one_half():
     record = quick("convergence")
     assert_borne_out(record)
     slopes = [slope for depth in record["numbers"].values() for slope in depth["slopes"].values()]
-    assert slopes == pytest.approx([-0.5] * 7, abs=0.2)
+    assert slopes == pytest.approx([-0.5] * 13, abs=0.2)
 
 
 @pytest.mark.slow
@@ -36,11 +38,12 @@ def test_relu():
     lazy = numbers["controls"]["centred, no rate multipliers"]
     for name in ("as printed", "centred"):
         errors, drift = (torch.tensor(numbers[name][t]) for t in ("train_mse", "nhl_drift/layer_2"))
-        assert errors.shape == drift.shape == (2, len(numbers["times"]))
+        assert errors.shape == drift.shape == (2, len(numbers[name]["times"]))
         assert (errors[:, -1] < errors[:, 0]).all()
         assert (drift[:, -1] > 10 * torch.tensor(lazy["nhl_drift/layer_2"])[:, -1]).all()
     learned = [claim for claim in record["claims"] if "has learned" in claim["statement"]]
     assert [claim["control"]["held"] for claim in learned] == [False, False]
+    assert learned[0]["criterion"] == learned[1]["criterion"]
 
 
 @pytest.mark.parametrize(("multiplied", "rates"), [(True, [8, 64, 8]), (False, [1, 1, 1])])
@@ -76,6 +79,14 @@ def test_the_rank_one_descent_is_plain_sgd():
         optimizer.zero_grad()
         ((network(inputs)[:, 0] - inputs @ truth).square().mean() / 2).backward()
         optimizer.step()
+
+
+def test_the_distance_between_laws_is_scipys_along_each_direction():
+    few, many = torch.randn(2, 3, 8), 1 + torch.randn(2, 3, 32)
+    directions = torch.linalg.qr(torch.randn(3, 3)).Q
+    along = ((directions @ values).flatten(0, 1) for values in (few, many))
+    expected = torch.tensor([*map(wasserstein_distance, *along)]).mean()
+    assert sliced_distance(few, many, directions) == pytest.approx(float(expected))
 
 
 def test_the_strongest_frequency_ignores_the_mean():

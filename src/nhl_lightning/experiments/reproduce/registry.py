@@ -8,8 +8,8 @@ from nhl_lightning.experiments.reproduce.result import Result
 
 REPRODUCTIONS = {
     "linear": "deep linear networks follow the infinite-width curve (Figure 2)",
-    "relu": "a ReLU network's second kernel aligns with its target (Figure 3)",
-    "convergence": "outputs and kernels approach the limit as width grows (Theorem 18)",
+    "relu": "a ReLU network's kernel adapts to its target, if the inputs are centred (Figure 3)",
+    "convergence": "outputs, kernels and neurons approach the limit (Theorem 18, Remark 19)",
     "approximation": "sampling m neurons a layer costs a squared error of 1/m (Theorem 9)",
     "rademacher": "fitting random signs stays under the Rademacher bound (Theorem 10)",
     "depth-separation": "a third layer fits a pyramid at lower complexity (Propositions 13, 14)",

@@ -28,14 +28,16 @@ if TYPE_CHECKING:
 # The paper gives neither rate nor duration. Uncentred inputs make the flow stiff and slow. With
 # centred ones the kernel is most often periodic near time 80, and less often later.
 SETTINGS = (
-    Setting("as printed", 0.0, rate=0.0025, duration=600.0, fit=(0.03, 0.13)),
-    Setting("centred", -math.pi, rate=0.05, duration=80.0, fit=(0.08, 0.18), later=150.0),
+    Setting("as printed", 0.0, rate=0.0025, duration=600.0),
+    Setting("centred", -math.pi, rate=0.05, duration=80.0, later=150.0),
 )
 #: Cheap runs in which the claims are false.
 CONTROLS = (
     replace(SETTINGS[1], name="centred, trained on cos x", later=None, taught=torch.cos),
     replace(SETTINGS[1], name="centred, no rate multipliers", later=None, multipliers=False),
 )
+#: The most training and test MSE that count as having learned the target, whose variance is 0.5.
+FIT = 0.08, 0.18
 FIRST, SECOND, DRIFT = "nhl_alignment/layer_1", "nhl_alignment/layer_2", "nhl_drift/layer_2"
 
 Runs = Sequence[Training]
@@ -59,17 +61,13 @@ def run(quick: bool, seeds: int | None = None) -> Result:
         "width": width,
         "rows": ROWS,
         "grid_points": GRID,
-        "seeds": range(counts[printed]),
-        "duration": printed.duration,
         "inputs": {
             s.name: {"from": s.low, "to": s.low + 2 * math.pi, "rate": s.rate}
             | {"duration": s.duration, "later": s.later, "seeds": range(counts[s])}
             for s in runs
         },
     }
-    numbers: dict[str, Any] = {"times": printed.times} | {
-        s.name: _numbers(s, found) for s, found in runs.items()
-    }
+    numbers: dict[str, Any] = {s.name: _numbers(s, found) for s, found in runs.items()}
     numbers["controls"] = {s.name: _numbers(s, c) for s, c in zip(CONTROLS, controls, strict=True)}
     claims = [claim for s, found in runs.items() for claim in _claims(s, found, *controls)]
     return Result(_draw(runs, width), settings, numbers, claims)
@@ -112,13 +110,13 @@ def _claims(setting: Setting, runs: Runs, other_target: Runs, lazy: Runs) -> lis
             f"training MSE {stated(training)}, median {medians[0]:.3f}; "
             f"test MSE {stated(test)}, median {medians[1]:.3f}; {len(found)} seed(s)"
         )
-        return measured, medians[0] <= setting.fit[0] and medians[1] <= setting.fit[1]
+        return measured, medians[0] <= FIT[0] and medians[1] <= FIT[1]
 
     clearly = "on average by two standard errors, and in more than half of the seeds"
     return [
         claim(
             f"the network has learned the target by time {setting.duration:g}.",
-            "medians of at most {} in training and {} on the grid".format(*setting.fit),
+            "medians of at most {} in training and {} on the grid".format(*FIT),
             learned,
         ),
         claim(

@@ -28,8 +28,6 @@ class Setting:
     low: float
     rate: float
     duration: float
-    #: The most training and test MSE that count as having learned the target.
-    fit: tuple[float, float]
     #: A later time at which to look at the kernel once more.
     later: float | None = None
     #: What the network is trained on. It is always judged against `target`.
