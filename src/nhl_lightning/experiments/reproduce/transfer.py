@@ -1,147 +1,199 @@
-"""The best Adam rate on handwritten digits, as the network widens, with and without our groups."""
+"""The best rate as a model grows: an MLP on digits, and a language model over width and depth."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor
 from tqdm.auto import tqdm
 
-from nhl_lightning.experiments.reproduce import Finding, Result, judged, new_figure, seeded
-from nhl_lightning.experiments.reproduce.digits import digits
-from nhl_lightning.rates import mean_field_init_, mean_field_param_groups
+from nhl_lightning.experiments.reproduce import (
+    Claim,
+    Finding,
+    Result,
+    judged,
+    new_figure,
+    transfer_digits,
+    transfer_text,
+)
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-PIXELS, CLASSES, BATCH, STEPS = 64, 10, 64, 60
+ONE_RATE, PRESCRIBED = "one Adam rate", "mean_field_init_ and mean_field_param_groups"
+UNCHANGED, TRANSFERRED = "one AdamW rate", "transfer_init_ and transfer_rates_"
 
-Losses = Float[Tensor, "widths rates seeds"]
+#: Whether the best rates' powers, from the smallest size to the largest, bear a claim out.
+Test = Callable[[list[int]], bool]
+_FALLS = "falls", "by a factor of at least 4", lambda best: best[0] - best[-1] >= 2
+_STAYS = "stays", "within a factor of 2", lambda best: max(best) - min(best) <= 1
 
 
 @dataclass(frozen=True)
-class Method:
-    #: Prepares a new network for some inputs and a rate, and returns Adam's parameter groups.
-    groups: Callable[[nn.Module, Tensor, float], list[dict[str, Any]]]
-    #: The rates to try are 2 to these powers.
+class Grid:
+    """One method's final loss at each size, rate and seed."""
+
+    method: str
+    #: What the sizes are: "width" or "depth".
+    axis: str
+    sizes: Sequence[int]
+    #: The rates are 2 to these powers.
     powers: range
+    losses: Float[Tensor, "sizes rates seeds"]
 
+    @classmethod
+    def of(
+        cls,
+        method: str,
+        axis: str,
+        sizes: Sequence[int],
+        powers: range,
+        seeds: int,
+        loss: Callable[[int, float, int], float],
+    ) -> "Grid":
+        runs = tqdm(list(product(sizes, powers, range(seeds))), "transfer", leave=False)
+        losses = torch.tensor([loss(size, 2.0**power, seed) for size, power, seed in runs])
+        return cls(method, axis, sizes, powers, losses.reshape(len(sizes), -1, seeds))
 
-def _one_rate(network: nn.Module, inputs: Tensor, lr: float) -> list[dict[str, Any]]:
-    return [{"params": list(network.parameters()), "lr": lr}]
+    @property
+    def typical(self) -> Float[Tensor, "sizes rates"]:
+        """The geometric mean over seeds; infinite where one diverged."""
+        return self.losses.log().mean(2).exp().nan_to_num(torch.inf, torch.inf)
 
+    @property
+    def best(self) -> list[int]:
+        return [self.powers[index] for index in self.typical.argmin(1).tolist()]
 
-def _prescribed(network: nn.Module, inputs: Tensor, lr: float) -> list[dict[str, Any]]:
-    mean_field_init_(network, inputs)
-    return mean_field_param_groups(network, inputs, lr, optimizer="adam")
+    @property
+    def at_the_first_best(self) -> Float[Tensor, " sizes"]:
+        """Each size's loss at the rate that is best for the smallest."""
+        return self.typical[:, self.powers.index(self.best[0])]
 
-
-ONE_RATE, PRESCRIBED = "one Adam rate", "mean_field_init_ and mean_field_param_groups"
-METHODS = {
-    ONE_RATE: Method(_one_rate, range(-11, -1)),
-    PRESCRIBED: Method(_prescribed, range(-5, 5)),
-}
+    def numbers(self) -> dict[str, Any]:
+        return {"log2_rates": self.powers, "loss": self.losses, "best_log2_rate": self.best}
 
 
 def run(quick: bool, seeds: int | None = None) -> Result:
-    widths = (16, 48, 160, 512) if quick else (32, 64, 128, 256, 512, 1024)
-    seeds = seeds or (2 if quick else 5)
-    data = _unit_pixels()
-    losses = {name: _grid(method, widths, seeds, data) for name, method in METHODS.items()}
-    best = {name: _best_powers(losses[name], method) for name, method in METHODS.items()}
-    settings = {"widths": widths, "steps": STEPS, "batch": BATCH, "seeds": seeds}
-    numbers = {
-        name: {"log2_rates": method.powers, "loss": losses[name], "best_log2_rate": best[name]}
-        for name, method in METHODS.items()
+    mlp = _on_digits(quick, seeds or (2 if quick else 5))
+    steps = 50 if quick else 200
+    text = _on_text(quick, seeds or (1 if quick else 2), steps)
+    settings = {
+        "widths": mlp[0].sizes,
+        "steps": transfer_digits.STEPS,
+        "batch": transfer_digits.BATCH,
+        "seeds": mlp[0].losses.shape[2],
+        "text": {f"{plain.axis}s": plain.sizes for plain, _ in text}
+        | {"steps": steps, "batch": transfer_text.BATCH, "seeds": text[0][0].losses.shape[2]},
     }
-    span = f"as the width grows {widths[-1] // widths[0]}-fold"
+    numbers = {grid.method: grid.numbers() for grid in mlp}
+    for plain, scaled in text:
+        grids = {grid.method: grid.numbers() for grid in (plain, scaled)}
+        numbers[f"text over {plain.axis}"] = grids | _compared(plain, scaled)
     claims = [
-        judged(
-            f"With {name}, the best rate {change} {span}.",
-            f"{criterion}, and inside the grid",
-            _finding(best[name], METHODS[name], test),
-            f"with {rival}",
-            _finding(best[rival], METHODS[rival], test),
-        )
-        for name, rival, change, criterion, test in (
-            (ONE_RATE, PRESCRIBED, "falls", "by a factor of at least 4", _falls),
-            (PRESCRIBED, ONE_RATE, "stays", "within a factor of 2", _stays),
-        )
+        _claim(mlp[0], mlp[1], *_FALLS),
+        _claim(mlp[1], mlp[0], *_STAYS),
+        *map(_text_claim, text),
     ]
-    return Result(_draw(losses, best, widths), settings, numbers, claims)
+    return Result(_draw(mlp, text), settings, numbers, claims)
 
 
-def _unit_pixels() -> tuple[Tensor, Tensor]:
-    """The digits with pixels that span 1, which is what PyTorch's default start is used with."""
-    x, y = digits()
-    return x / (x.amax(0) - x.amin(0)).max(), y
+def _on_digits(quick: bool, seeds: int) -> tuple[Grid, Grid]:
+    widths = (16, 48, 160, 512) if quick else (32, 64, 128, 256, 512, 1024)
+    plain, scaled = (
+        Grid.of(
+            method, "width", widths, powers, seeds, partial(transfer_digits.final_loss, scaled=on)
+        )
+        for method, powers, on in (
+            (ONE_RATE, range(-11, -1), False),
+            (PRESCRIBED, range(-5, 5), True),
+        )
+    )
+    return plain, scaled
 
 
-def _grid(method: Method, widths: Sequence[int], seeds: int, data: tuple[Tensor, Tensor]) -> Losses:
-    runs = tqdm(list(product(widths, method.powers, range(seeds))), "transfer", leave=False)
-    losses = [_final_loss(method, width, 2.0**power, seed, *data) for width, power, seed in runs]
-    return torch.tensor(losses).reshape(len(widths), -1, seeds)
+def _on_text(quick: bool, seeds: int, steps: int) -> list[tuple[Grid, Grid]]:
+    """Without and with the two calls, over the width and then over the depth."""
+    base = {"width": transfer_text.BASE_WIDTH, "depth": transfer_text.BASE_DEPTH}
+    trained = cache(transfer_text.final_loss)
+
+    def grid(method: str, axis: str, factors: Sequence[int]) -> Grid:
+        def loss(size: int, lr: float, seed: int) -> float:
+            # The two calls leave the base's run as it is, so all four grids share it.
+            scaled = method == TRANSFERRED and size != base[axis]
+            return trained(**base | {axis: size}, lr=lr, seed=seed, scaled=scaled, steps=steps)
+
+        sizes = [base[axis] * factor for factor in factors]
+        return Grid.of(method, axis, sizes, range(-10, -4), seeds, loss)
+
+    growth = {"width": (1, 4) if quick else (1, 2, 4, 8), "depth": (1, 2) if quick else (1, 2, 4)}
+    return [(grid(UNCHANGED, *item), grid(TRANSFERRED, *item)) for item in growth.items()]
 
 
-def _final_loss(method: Method, width: int, lr: float, seed: int, x: Tensor, y: Tensor) -> float:
-    """The loss on all digits after training. A seed gives every width the same batches."""
-    with seeded(seed):
-        batches = torch.randint(len(x), (STEPS, BATCH))
-        hidden = nn.Linear(PIXELS, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
-        network = nn.Sequential(*hidden, nn.Linear(width, CLASSES))
-    optimizer = torch.optim.Adam(method.groups(network, x, lr), fused=True)
-    for rows in batches:
-        optimizer.zero_grad()
-        F.cross_entropy(network(x[rows]), y[rows]).backward()
-        optimizer.step()
-    with torch.no_grad():
-        return float(F.cross_entropy(network(x), y))
+def _compared(plain: Grid, scaled: Grid) -> dict[str, Tensor]:
+    """Each size's loss, by how its rate was found."""
+    return {
+        "the base's rate, transferred": scaled.at_the_first_best,
+        "the base's rate, unchanged": plain.at_the_first_best,
+        "one rate, tuned again": plain.typical.amin(1),
+    }
 
 
-def _typical(losses: Losses) -> Float[Tensor, "widths rates"]:
-    """The geometric mean over seeds; infinite where one diverged."""
-    return losses.log().mean(2).exp().nan_to_num(torch.inf, torch.inf)
+def _text_claim(pair: tuple[Grid, Grid]) -> Claim:
+    """With the largest model's losses, on which the claim does not rest."""
+    claim = _claim(pair[1], pair[0], *_STAYS)
+    losses = "; ".join(f"{loss[-1]:.3f} with {how}" for how, loss in _compared(*pair).items())
+    return replace(claim, measured=f"{claim.measured}. The largest model's loss: {losses}")
 
 
-def _best_powers(losses: Losses, method: Method) -> list[int]:
-    return [method.powers[index] for index in _typical(losses).argmin(1).tolist()]
+def _claim(grid: Grid, rival: Grid, change: str, criterion: str, test: Test) -> Claim:
+    return judged(
+        f"With {grid.method}, the best rate {change} as the {grid.axis} grows "
+        f"{grid.sizes[-1] // grid.sizes[0]}-fold.",
+        f"{criterion}, and inside the grid",
+        _finding(grid, test),
+        f"with {rival.method}",
+        _finding(rival, test),
+    )
 
 
-def _falls(best: list[int]) -> bool:
-    return best[0] - best[-1] >= 2
-
-
-def _stays(best: list[int]) -> bool:
-    return max(best) - min(best) <= 1
-
-
-def _finding(best: list[int], method: Method, test: Callable[[list[int]], bool]) -> Finding:
+def _finding(grid: Grid, test: Test) -> Finding:
+    best = grid.best
     listed = ", ".join(f"2^{power}" for power in best)
     # A best rate at an end of the grid may be no minimum.
-    inside = method.powers[0] < min(best) and max(best) < method.powers[-1]
+    inside = grid.powers[0] < min(best) and max(best) < grid.powers[-1]
     return f"best rates {listed}: a factor of {2 ** (max(best) - min(best))}", test(best) and inside
 
 
-def _draw(losses: dict[str, Losses], best: dict[str, list[int]], widths: Sequence[int]) -> "Figure":
+def _draw(mlp: tuple[Grid, Grid], text: list[tuple[Grid, Grid]]) -> "Figure":
+    figure = new_figure("Loss against the rate; a dot marks each size's best", 10, 10.5)
+    for panels, pair in zip(figure.subplots(3, 2, sharey="row"), (mlp, *text), strict=True):
+        model = "MLP on digits" if pair is mlp else f"Language model, by {pair[0].axis}"
+        for axes, grid in zip(panels, pair, strict=True):
+            _draw_grid(axes, grid)
+            axes.set_title(f"{model}\n{grid.method}", fontsize="medium")
+        lowest = min(float(grid.typical.min()) for grid in pair)
+        if pair is mlp:
+            panels[0].set(yscale="log", ylabel="cross-entropy", ylim=(lowest / 1.5, 3))
+        else:
+            panels[0].set(ylabel="held-out cross-entropy", ylim=(lowest - 0.05, lowest + 0.55))
+        panels[1].legend(title=pair[0].axis, loc="upper center", ncols=2)
+    return figure
+
+
+def _draw_grid(axes: "Axes", grid: Grid) -> None:
     from matplotlib import colormaps
 
-    title = f"Loss on digits after {STEPS} steps of Adam; a dot marks each width's best rate"
-    figure = new_figure(title, 10, 4.4)
-    panels = figure.subplots(1, len(METHODS), sharey=True)
-    colours = colormaps["viridis"](torch.linspace(0.85, 0, len(widths)).numpy())
-    for axes, (name, method) in zip(panels, METHODS.items(), strict=True):
-        rates = [2.0**power for power in method.powers]
-        curves = zip(widths, _typical(losses[name]), best[name], colours, strict=True)
-        for width, curve, power, colour in curves:
-            marked = [method.powers.index(power)]
-            axes.plot(rates, curve, "o-", markevery=marked, color=colour, label=str(width))
-        axes.set_xscale("log", base=2)
-        axes.set(yscale="log", xlabel="learning rate", title=name)
-    lowest = min(float(_typical(values).min()) for values in losses.values())
-    panels[0].set(ylabel="cross-entropy, geometric mean over seeds", ylim=(lowest / 1.5, 3))
-    panels[1].legend(title="width", loc="lower left")
-    return figure
+    colours = colormaps["viridis"](torch.linspace(0.85, 0, len(grid.sizes)).numpy())
+    rates = [2.0**power for power in grid.powers]
+    for size, curve, power, colour in zip(
+        grid.sizes, grid.typical, grid.best, colours, strict=True
+    ):
+        marked = [grid.powers.index(power)]
+        axes.plot(rates, curve, "o-", markevery=marked, color=colour, label=str(size))
+    axes.set_xscale("log", base=2)
+    axes.set_xlabel("learning rate")
