@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from nhl_lightning import width_sweep
+from nhl_lightning import transfer_init_, transfer_rates_, width_sweep
 
 RATE, WIDTHS = 0.02, (32, 128, 512)
+INPUTS = torch.ones(2, 64)
 
 
 class Classifier(L.LightningModule):
@@ -33,26 +34,23 @@ class Classifier(L.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=RATE)
 
 
-class FixedClassifier(Classifier):
-    """The same network, with the code that its sweep prints."""
+torch.manual_seed(0)
+BASE = Classifier(32)
 
-    def __init__(self, width: int) -> None:
-        super().__init__(width)
-        self.get_parameter("fc3.weight").data *= (width / 32) ** -0.5
-        self.rate_factors = {
-            "fc2.weight": (width / 32) ** -1,
-            "fc3.weight": (width / 32) ** -1,
-        }
+
+class Transferred(Classifier):
+    """The same network, with the two calls that its sweep prints."""
 
     def configure_optimizers(self) -> torch.optim.Adam:
         optimizer = super().configure_optimizers()
-        factors = {self.get_parameter(name): f for name, f in self.rate_factors.items()}
-        optimizer.param_groups = [
-            {**group, "params": [p], "lr": group["lr"] * factors.get(p, 1)}
-            for group in optimizer.param_groups
-            for p in group["params"]
-        ]
+        transfer_rates_(optimizer, self, INPUTS, base=BASE)
         return optimizer
+
+
+def transferred(width: int) -> Transferred:
+    model = Transferred(width)
+    transfer_init_(model, INPUTS, base=BASE)
+    return model
 
 
 def final_loss(model: Classifier, loader: DataLoader) -> float:
@@ -70,12 +68,12 @@ def final_loss(model: Classifier, loader: DataLoader) -> float:
 
 
 def main() -> None:
-    L.seed_everything(0)
     pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
     digits = TensorDataset((pixels - pixels.mean(0)).float() / 16, labels)
     loader = DataLoader(digits, batch_size=64, shuffle=True, drop_last=True)
     Path("logs").mkdir(exist_ok=True)
-    for name, make, steps in (("before", Classifier, 5), ("after", FixedClassifier, 60)):
+    for name, make, steps in (("before", Classifier, 5), ("after", transferred, 60)):
+        L.seed_everything(0)
         losses = (f"{final_loss(make(m), loader):.3f} at width {m}" for m in (32, 1024))
         print(f"\n{name}: loss {', '.join(losses)}")
         sweep = width_sweep(make, WIDTHS, loader, steps=steps)

@@ -1,7 +1,6 @@
 """The groups for Adam and AdamW, and the readout's start."""
 
 import copy
-import re
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ from torch.nn.utils import parametrizations
 
 from nhl_lightning import LadderError, MeanFieldMLP, read_ladder
 from nhl_lightning.rates import mean_field_init_, mean_field_param_groups
-from tests import oracle
+from tests import manual, oracle
 from tests.rates import networks
 from tests.runs import MLP, data
 from tests.spellings import LAYERS, Spelled, draw
@@ -126,9 +125,8 @@ def test_cross_attention_keeps_slices_of_two_sizes_in_one_weight(kind, expected)
 
 
 def test_the_manuals_example_runs():
-    text = (Path(__file__).parents[2] / "docs" / "rates.md").read_text(encoding="utf-8")
-    (code,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    exec(code, {})
+    names, _ = manual.run((Path("docs") / "rates.md").as_posix())
+    assert len(names["scheduler"].get_last_lr()) == len(names["groups"])
 
 
 def test_the_groups_survive_a_checkpoint():

@@ -11,8 +11,13 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
-from nhl_lightning import LadderError, MeanFieldMLP
-from nhl_lightning.rates import mean_field_param_groups, transfer_init_, transfer_rates_
+from nhl_lightning import (
+    LadderError,
+    MeanFieldMLP,
+    mean_field_param_groups,
+    transfer_init_,
+    transfer_rates_,
+)
 from tests.rates import networks
 from tests.rates.networks import GPT, TOKENS, needs_muon
 from tests.rates.test_effective import report

@@ -1,10 +1,24 @@
-"""Say what is wrong with a sweep's weight layers, and how to put it right, in words and as code."""
+"""Say what is wrong with a sweep's matrices, and how to put it right, in words and as code."""
 
+import json
 import math
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from nhl_lightning.experiments.weights import THRESHOLD, WeightScaling
 
+_TWO_CALLS = """\
+from nhl_lightning import transfer_init_, transfer_rates_
+
+# Once, before you set the run's seed:
+base = {base}{path}
+
+# On each new model, outside its __init__:
+transfer_init_(model{path}, inputs, base=base)
+
+# In configure_optimizers, on one optimizer or a list, before any scheduler gets them:
+transfer_rates_(optimizer, self{path}, inputs, base=base)"""
 _SPLIT_GROUPS = """\
 # In configure_optimizers, for each optimizer, before any scheduler gets it:
 factors = {{self.get_parameter(name): f for name, f in self.rate_factors.items()}}
@@ -15,114 +29,170 @@ optimizer.param_groups = [
 ]"""
 _DECAY = ',\n     "weight_decay": group.get("weight_decay", 0) / factors.get(p, 1)'
 
+Layers = Sequence[WeightScaling]
+Factors = dict[WeightScaling, str]
 
-def rate_verdict(layer: WeightScaling) -> str:
+
+class Context(NamedTuple):
+    """What a sweep knows of its modules as a whole."""
+
+    #: What it varies: "width", "depth", or "size" for both.
+    axis: str = "width"
+    #: The name of what makes a module, and the path of what was watched in it.
+    maker: str = "make_module"
+    path: str = "forward"
+    #: Why the two calls of a transfer would refuse the models, or would not suit their optimizers.
+    refusal: str | None = None
+    obstacle: str | None = None
+    #: The trained matrices that were not judged.
+    unchecked: tuple[str, ...] = ()
+
+
+def rate_verdict(layer: WeightScaling, axis: str) -> str:
     if layer.too_fast or layer.too_slow:
-        return f"too {'high' if layer.too_fast else 'low'} when wide"
+        large = {"width": "wide", "depth": "deep"}.get(axis, "large")
+        return f"too {'high' if layer.too_fast else 'low'} when {large}"
     if layer.frozen or layer.idle:
         return "frozen" if layer.frozen else "zero"
-    return "right" if layer.has_right_rate else "not known"
+    if not layer.has_right_rate:
+        return "not known"
+    return "right" if layer.measured is None else "right, as measured"
 
 
-def checks(layers: Sequence[WeightScaling]) -> list[str]:
+def checks(layers: Layers, context: Context) -> list[str]:
     """On each readout's start and on its logits, and on what could not be checked."""
-    lines = []
+    lines, axis = [], context.axis
     for layer in (layer for layer in layers if layer.role == "readout"):
-        start = f"too large by width^{layer.start_excess:g}" if layer.start_excess else "right"
+        start = f"too large by {axis}^{layer.start_excess:g}" if layer.start_excess else "right"
         growth = layer.update_exponent
-        logits = "they grow with the width" if growth > THRESHOLD else "they do not grow"
-        logits = f"first move like width^{growth:+.2f}, so {logits}"
+        logits = f"they grow with the {axis}" if growth > THRESHOLD else "they do not grow"
+        logits = f"first move like {axis}^{growth:+.2f}, so {logits}"
         lines += [
-            f"The start of the readout, layer {layer.label}, is {start}.",
+            f"The start of the readout, layer {layer.label}, is "
+            f"{'not known' if layer.stored is None else start}.",
             f"Its logits {'were not measured' if math.isnan(growth) else logits}.",
         ]
-    if any(rate_verdict(layer) == "not known" for layer in layers):
+    if refuted := [layer for layer in layers if layer.measured is not None]:
+        lines += [
+            f"The steps of layer {layer.label} go like {axis}^{layer.measured:+.2f}, where its "
+            f"rate says {layer.expected:+.2f}."
+            for layer in refuted
+        ]
         lines.append(
-            "Rates are known only for plainly stored weights under SGD, Adam and AdamW. "
+            "So these rates get no fix. The cause may be gradients that are scaled or clipped, "
+            "Adam's eps, or rounding."
+        )
+    if axis != "width" and context.refusal:
+        lines.append(f"No rates are known. {context.refusal}")
+    elif any(rate_verdict(x, axis) == "not known" and x.measured is None for x in layers):
+        lines.append(
+            "Rates are known only for plainly stored weights under SGD, Adam, AdamW and Muon. "
             "Nothing is claimed about the others."
+        )
+    if context.unchecked:
+        lines.append(
+            f"Trained, but not checked: {', '.join(context.unchecked)}. "
+            "To sweep another network, name it with `module=`."
         )
     return lines
 
 
-def prescription(layers: Sequence[WeightScaling]) -> list[str]:
+def prescription(layers: Layers, context: Context) -> list[str]:
     """The lines that follow the checks."""
-    tied = [layer for layer in layers if layer.stored is not None and layer.stored.is_embedding]
-    free = [layer for layer in layers if layer not in tied]
+    tied = [layer for layer in layers if layer.stored is not None and layer.stored.is_tied]
+    # Where a layer's steps refute the rules, these say nothing about its start either.
+    free = [layer for layer in layers if layer not in tied and layer.measured is None]
+    axis, smallest, is_stalled = context.axis, layers[0].widths[0], _is_stalled(layers, context)
     rates = {
-        layer: _factor(_base(layer, layers), round(layer.rate_exponent, 2))
+        layer: _factor(axis, 1 if is_stalled else smallest, round(layer.rate_exponent, 2))
         for layer in free
         if layer.too_fast or layer.too_slow
     }
-    starts = {layer: _start_factor(layer) for layer in free if layer.start_excess}
+    starts, logits = (
+        {x: _factor(axis, smallest, -x.start_excess) for x in some if x.start_excess}
+        for some in (free, tied)
+    )
     words = [*_in_words("rate", rates), *_in_words("starting weights", starts)]
     words += [
-        f"Layer {layer.label} is tied to an embedding, so leave its rate and weights. Multiply "
-        f"the logits by {_start_factor(layer)} in the forward pass, and sweep again."
-        for layer in tied
-        if layer.start_excess
+        f"- Multiply the logits by {factor}: layer {layer.label} is tied to an embedding."
+        for layer, factor in logits.items()
     ]
     if not words:
-        is_checked = all(layer.has_right_rate for layer in layers)
+        is_checked = all(layer.has_right_rate for layer in layers) and not context.unchecked
         return ["Each weight layer's rate and start scales as it should."] * is_checked
-    code = [f"    {line}".rstrip() for line in _code(rates, starts).splitlines()]
-    listed = [f"- {sentence}" for sentence in words]
-    return ["", "Fix:", *listed, *["", *code] * bool(code), *_alternative(layers)]
+    follows_rules = all(layer.measured is None for layer in layers)
+    if follows_rules and not (is_stalled or context.refusal or context.obstacle):
+        return ["", "Fix:", *words, "", *_two_calls(context, smallest)]
+    if axis != "width":
+        return ["", "Fix:", *words, "Do the same in every block."]
+    alternative = _alternative(layers) if follows_rules and not tied else []
+    return ["", "Fix:", *words, *_indented(_code(rates, starts)), *alternative]
 
 
-def _in_words(what: str, factors: dict[WeightScaling, str]) -> list[str]:
+def _in_words(what: str, factors: Factors) -> list[str]:
     """One sentence for each factor."""
-    labels: dict[str, list[str]] = {}
+    labels = defaultdict(list)
     for layer, factor in factors.items():
-        labels.setdefault(factor, []).append(layer.label)
+        labels[factor].append(layer.label)
     return [
-        f"Multiply the {what} of layer{'s' * (len(names) > 1)} {', '.join(names)} by {factor}."
+        f"- Multiply the {what} of layer{'s' * (len(names) > 1)} {', '.join(names)} by {factor}."
         for factor, names in labels.items()
     ]
 
 
-def _start_factor(layer: WeightScaling) -> str:
-    return _factor(layer.widths[0], -layer.start_excess)
+def _factor(axis: str, base: int, exponent: float) -> str:
+    return f"{axis if base == 1 else f'({axis} / {base})'} ** {exponent:g}"
 
 
-def _factor(base: int, exponent: float) -> str:
-    return f"{'width' if base == 1 else f'(width / {base})'} ** {exponent:g}"
+def _is_stalled(layers: Layers, context: Context) -> bool:
+    """Whether every rate is too low, so that the narrowest network hardly trains either.
 
-
-def _base(layer: WeightScaling, layers: Sequence[WeightScaling]) -> int:
-    """The width at which the fix changes nothing: the narrowest, where the rates were tried.
-
-    Where every rate is too low, that network hardly trains either, so it is raised as well, unless
-    one step would then move a layer by more than 1.
+    The fix then raises its rates as well, unless one step would move a layer by more than 1.
     """
-    narrowest = layer.widths[0]
-    moving = [other for other in layers if not math.isnan(other.rate_exponent)]
-    is_stalled = all(
-        other.too_slow and float(other.rate[0, 0]) * narrowest**other.rate_exponent <= 1 + 1e-6
-        for other in moving
+    narrowest = layers[0].widths[0]
+    return context.axis == "width" and all(
+        layer.too_slow and float(layer.rate[0, 0]) * narrowest**layer.rate_exponent <= 1 + 1e-6
+        for layer in layers
+        if not math.isnan(layer.rate_exponent)
     )
-    return 1 if is_stalled else narrowest
 
 
-def _code(rates: dict[WeightScaling, str], starts: dict[WeightScaling, str]) -> str:
+def _two_calls(context: Context, smallest: int) -> list[str]:
+    path = "" if context.path == "forward" else f".{context.path}"
+    if not all(map(str.isidentifier, context.path.split("."))):
+        path = f".get_submodule({json.dumps(context.path)})"
+    return [
+        f"Two calls do all of this, and leave {context.axis} {smallest} as it is. "
+        f"`inputs` is a small batch for `model{path}`.",
+        *_indented(_TWO_CALLS.format(path=path, base=f"{context.maker}({smallest})")),
+    ]
+
+
+def _indented(code: str) -> list[str]:
+    return ["", *(f"    {line}".rstrip() for line in code.splitlines())] if code else []
+
+
+def _code(rates: Factors, starts: Factors) -> str:
     lines = [
-        f'self.get_parameter("{layer.stored.parameter}").data *= {factor}'
+        f"self.get_parameter({json.dumps(layer.stored.parameter)}).data *= {factor}"
         for layer, factor in starts.items()
         if layer.stored is not None
     ]
     if stored := {layer.stored: factor for layer, factor in rates.items() if layer.stored}:
-        entries = (f'    "{weight.parameter}": {factor},' for weight, factor in stored.items())
+        entries = (f"    {json.dumps(m.parameter)}: {factor}," for m, factor in stored.items())
         # Adam adds its decay to the gradient, whose size it ignores.
-        decays = any(weight.decays and weight.optimizer != "adam" for weight in stored)
+        decays = any(matrix.decays and matrix.optimizer != "adam" for matrix in stored)
         split = _SPLIT_GROUPS.format(decay=_DECAY * decays)
         lines += ["self.rate_factors = {", *entries, "}", "", split]
     return "\n".join(["# At the end of the LightningModule's __init__:", *lines]) if lines else ""
 
 
-def _alternative(layers: Sequence[WeightScaling]) -> list[str]:
-    kinds = {layer.stored.optimizer for layer in layers if layer.stored is not None}
+def _alternative(layers: Layers) -> list[str]:
+    kinds = {layer.stored and layer.stored.optimizer for layer in layers}
     # Under SGD, those groups leave alone whatever comes before a chain.
-    has_front = "sgd" in kinds and any(layer.role == "first" for layer in layers[1:])
-    if len(kinds) != 1 or None in kinds or has_front:
+    is_first = [layer.role == "first" for layer in layers]
+    has_front = any(is_first[1:]) or (is_first[0] and layers[-1].role == "other")
+    if len(kinds) != 1 or not kinds <= {"sgd", "adam", "adamw"} or ("sgd" in kinds and has_front):
         return []
     return [
         "",

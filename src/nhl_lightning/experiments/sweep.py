@@ -1,6 +1,5 @@
-"""Train a module briefly at several widths, to see how each layer scales."""
+"""Train a module briefly at several widths or depths, to see how each layer scales."""
 
-import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import product
@@ -14,17 +13,16 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tqdm.auto import tqdm
 
 from nhl_lightning.callbacks import NHLMonitor
+from nhl_lightning.experiments.gathering import gathered
 from nhl_lightning.experiments.quiet import quiet
 from nhl_lightning.experiments.trial import Trial, run_trial
-from nhl_lightning.experiments.verdicts import HiddenLayer, WidthSweep
-from nhl_lightning.experiments.weights import LEAST_WIDTHS, WeightScaling
+from nhl_lightning.experiments.verdicts import WidthSweep
+from nhl_lightning.experiments.weights import LEAST_WIDTHS
 from nhl_lightning.functional.inputs import require_counts
-from nhl_lightning.ladder.ladder import number_of
-from nhl_lightning.results.results import FeatureSet, Weights
 
 __all__ = ["WidthSweep", "width_sweep"]
 
-_QUANTITIES = ("drift", "group_norm", "update")
+_QUANTITIES = ("drift", "update")
 
 
 def width_sweep(
@@ -41,9 +39,10 @@ def width_sweep(
     """Train `make_module(width)` for `steps` steps at each width and seed, and judge each layer.
 
     `make_module` returns a new LightningModule, which trains with its own loss and optimizers on
-    `dataloader` (or a LightningDataModule). Let the widths span a factor of 8 or more. A few steps
-    show wrong rates, and printing the result gives the fix; to confirm that layers learn features,
-    give it enough steps for the loss to fall clearly. `probe` and `module` are those of
+    `dataloader` (or a LightningDataModule). Let the widths span a factor of 8 or more. For a depth
+    sweep, let `make_module` take the number of blocks, and pass those numbers as `widths`. A few
+    steps show wrong rates, and printing the result gives the fix; to confirm that layers learn
+    features, give it enough steps for the loss to fall clearly. `probe` and `module` are those of
     `NHLMonitor`, and `trainer_options` go to each Trainer, for precision or gradient clipping.
     Nothing is written to disk, and the global random generators are left as they were.
     """
@@ -52,6 +51,7 @@ def width_sweep(
     _check_maker(make_module)
     trials: dict[tuple[int, int], Trial] = {}
     parameters: dict[int, int] = {}
+    base = None
     # Logits level off once the loss has fallen, so they are judged at the first measured step.
     early = max(min(steps, 5), steps // 10)
     with isolate_rng(), quiet():
@@ -63,92 +63,14 @@ def width_sweep(
             )
             # Again, so that every width sees the same batches.
             _seed(seeds + seed)
-            trials[width, seed] = run_trial(model, data, monitor, steps, trainer_options or {})
+            options = trainer_options or {}
+            trials[width, seed], layout = run_trial(model, data, monitor, steps, options, base)
+            base = base or layout
             parameters[width] = sum(parameter.numel() for parameter in model.parameters())
             _require_growth(parameters)
-    return _gathered(sizes, [[trials[width, seed] for seed in range(seeds)] for width in sizes])
-
-
-def _gathered(widths: tuple[int, ...], trials: list[list[Trial]]) -> WidthSweep:
-    """`trials` has a row for each width, with an entry for each seed."""
-    _require_same_layers([trial for row in trials for trial in row])
-    setup = trials[0][0].results.setup
-    weights = {row.part: _scaling(widths, trials, n) for n, row in enumerate(setup.weights)}
-    hidden = sorted(setup.feature_sets, key=lambda row: number_of(row.part) or math.inf)
-    drift = torch.stack([_at_end(trials, f"drift/{row.part}") for row in hidden], 2).float()
-    layers = (
-        HiddenLayer(_label(row), tuple(weights[own] for own in row.own_weights if own in weights))
-        for row in hidden
-    )
-    drift = drift.where(drift.isfinite().all(2, keepdim=True), math.nan)
-    return WidthSweep(widths, drift, layers=tuple(layers), weights=tuple(weights.values()))
-
-
-def _scaling(widths: tuple[int, ...], trials: list[list[Trial]], index: int) -> WeightScaling:
-    def setup(field: str) -> Tensor:
-        return _by_run(trials, lambda trial: getattr(trial.results.setup.weights[index], field))
-
-    row = trials[0][0].results.setup.weights[index]
-    own, inherited = (_early(trials, f"update/{k}_{row.part}") for k in ("own", "inherited"))
-    unmoved = _by_run(trials, lambda trial: row.part in (trial.results.latest.unmoved or ()))
-    stored = None if row.scale is None else trials[0][0].stored.get(row.name)
-    is_untrained = row.scale is not None and stored is None and row.rate is None
-    return WeightScaling(
-        _label(row),
-        row.role,
-        stored,
-        widths,
-        setup("fan_in"),
-        setup("fan_out"),
-        setup("rate"),
-        start=_by_run(trials, lambda trial: trial.results.first.get(f"group_norm/{row.part}")),
-        update=own + inherited,
-        frozen=bool(unmoved.all()),
-        idle=is_untrained or row.rate == 0,
-    )
-
-
-def _at_end(trials: list[list[Trial]], tag: str) -> Tensor:
-    return _by_run(trials, lambda trial: None if trial.diverged else trial.results.last.get(tag))
-
-
-def _early(trials: list[list[Trial]], tag: str) -> Tensor:
-    def pick(trial: Trial) -> float | None:
-        point = trial.results.history.point(trial.results.start_step + 1)
-        return None if trial.diverged else point.get(tag)
-
-    return _by_run(trials, pick)
-
-
-def _by_run(trials: list[list[Trial]], pick: Callable[[Trial], float | None]) -> Tensor:
-    values = [[math.nan if (v := pick(trial)) is None else v for trial in row] for row in trials]
-    return torch.tensor(values, dtype=torch.float64)
-
-
-def _label(row: FeatureSet | Weights) -> str:
-    number = number_of(row.part)
-    name = row.part if number is None else row.name
-    # The name of a layer in an `nn.Sequential` is a bare number, and would read as its place.
-    name = f"`{name}`" if name.isdigit() else name
-    return name if number is None else f"{number} ({name})" if name else str(number)
-
-
-def _require_same_layers(trials: list[Trial]) -> None:
-    if len(watched := {trial.watched for trial in trials}) > 1:
-        raise ValueError(
-            "The step trains several networks, and the largest differs between widths: "
-            f"{', '.join(sorted(watched))}. Name the one to sweep with `module=`."
-        )
-    setups = [trial.results.setup for trial in trials]
-    parts = [
-        ([row.part for row in s.feature_sets], [row.part for row in s.weights]) for s in setups
-    ]
-    if any(found != parts[0] for found in parts):
-        counts = sorted({len(hidden) for hidden, _ in parts})
-        raise ValueError(
-            f"The modules' layers differ, with {counts} hidden layers. "
-            "Let `make_module` vary only width."
-        )
+    name = getattr(make_module, "__name__", "")
+    by_size = [[trials[width, seed] for seed in range(seeds)] for width in sizes]
+    return gathered(sizes, by_size, name if name.isidentifier() else "make_module")
 
 
 def _checked_widths(widths: Iterable[int]) -> tuple[int, ...]:

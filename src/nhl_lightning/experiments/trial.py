@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from nhl_lightning._compat.dispatch import pytree
 from nhl_lightning._compat.trainer import Callback
 from nhl_lightning.callbacks import NHLMonitor
-from nhl_lightning.experiments.weights import Stored
-from nhl_lightning.probe.modules import Modules
-from nhl_lightning.rates.optimizers import kind_of
+from nhl_lightning.experiments.survey import Motion, Survey
+from nhl_lightning.probe.probe import Probe
+from nhl_lightning.rates.layout import Layout, read_layout
 from nhl_lightning.results import Results
 from nhl_lightning.tracker import paths
-from nhl_lightning.tracker.subject import groups_of, named_parameters
 
 # A loss this many times its start has diverged, even if dead neurons bring it back.
 _DIVERGED = 1e4
@@ -30,16 +29,20 @@ class Trial:
     #: The dotted name of the module or method that was measured.
     watched: str
     diverged: bool
-    #: By a weight layer's name, where the LightningModule keeps its trained weight.
-    stored: dict[str, Stored]
+    survey: Survey
 
 
 def run_trial(
-    model: Any, data: Any, monitor: NHLMonitor, steps: int, options: Mapping[str, Any]
-) -> Trial:
-    """Train for `steps` steps, or until the loss diverges."""
-    counter, guard = _StepCounter(), _Guard()
-    trainer = _trainer(model, [counter, guard, monitor], steps, options)
+    model: Any,
+    data: Any,
+    monitor: NHLMonitor,
+    steps: int,
+    options: Mapping[str, Any],
+    base: Layout | None,
+) -> tuple[Trial, Layout]:
+    """Train for `steps` steps, or until the loss diverges. `base` is the smallest model's."""
+    counter, guard, motion = _StepCounter(), _Guard(), Motion()
+    trainer = _trainer(model, [counter, guard, motion, monitor], steps, options)
     trainer.fit(model, data)
     if counter.steps < steps and not guard.diverged:
         raise ValueError(
@@ -47,9 +50,18 @@ def run_trial(
             "Pass a dataloader with at least one batch, and no early stopping."
         )
     path = monitor.state_dict()["path"]
-    stored = _stored(model, Modules(paths.resolve(model, path)), trainer.optimizers)
     diverged = guard.diverged or bool(monitor.results.latest.not_finite)
-    return Trial(monitor.results, path, diverged, stored)
+    motion.rewind(model)
+    with paths.muted(model):
+        layout = read_layout(paths.resolve(model, path), _probe_of(monitor).chunks[0])
+    survey = motion.survey(model, layout, base or layout)
+    return Trial(monitor.results, path, diverged, survey), layout
+
+
+def _probe_of(monitor: NHLMonitor) -> Probe:
+    probe = monitor._store.state.probe
+    assert probe is not None
+    return probe
 
 
 class _StepCounter(Callback):
@@ -122,15 +134,3 @@ def _trainer(model: Any, callbacks: list[Any], steps: int, options: Mapping[str,
         "callbacks": [*options.get("callbacks", ()), *callbacks],
     }
     return package.Trainer(max_steps=steps, **{"max_epochs": steps} | settings)
-
-
-def _stored(model: nn.Module, watched: Modules, optimizers: list[Any]) -> dict[str, Stored]:
-    groups = groups_of(optimizers)
-    tables = {m.weight for m in watched.all if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
-    found: dict[str, Stored] = {}
-    for name, parameter in named_parameters(model).items():
-        if parameter in groups and parameter in watched.tensors:
-            optimizer, group = groups[parameter]
-            kind, decays = kind_of(optimizer, group), bool(group.get("weight_decay"))
-            found[watched.layer_name([parameter])] = Stored(name, kind, decays, parameter in tables)
-    return found

@@ -103,6 +103,10 @@ def obstacle(optimizer: Optimizer, group: Group) -> str | None:
     return None
 
 
+def rms(tensor: Tensor) -> float:
+    return float(widened(tensor.detach()).square().mean().sqrt())
+
+
 def _layout(module: Model, inputs: Any, name: str) -> Layout:
     if isinstance(module, type) or not (tensors := Modules(module).tensors):
         raise TypeError(f"`{name}` is {module!r}, which holds no parameters. Pass a model.")
@@ -125,7 +129,7 @@ def _start_factor(change: Change) -> float:
             f"{trained} seems to have been trained. `transfer_init_` compares starting values, so "
             "pass two new models."
         )
-    size, base_size = (float(widened(t).square().mean().sqrt()) for t in (ours, theirs))
+    size, base_size = rms(ours), rms(theirs)
     if not math.isfinite(size + base_size):
         raise ValueError("Some weights are not finite. Initialise both models first.")
     return change.start * base_size / size if size else 1.0
