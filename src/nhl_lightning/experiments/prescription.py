@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from nhl_lightning.experiments.weights import THRESHOLD, WeightScaling
 
-_TWO_CALLS = """\
-from nhl_lightning import transfer_init_, transfer_rates_
+_TWO_CALLS = """from nhl_lightning import transfer_init_, transfer_rates_
 
 # Once, before you set the run's seed:
 base = {base}{path}
