@@ -94,17 +94,28 @@ def test_the_limit_predicts_a_wide_run(setting):
             assert limit[tag][1:] == pytest.approx(run[tag][1:], rel=0.1), tag
 
 
-def test_it_is_the_flow_of_its_own_particles():
-    """Each layer's rate and decay, against SGD on the starting particle network."""
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"momentum": 0.2},
+        {"momentum": 0.98, "dampening": 0.9},
+        {"momentum": 0.9, "nesterov": True},
+    ],
+    ids=str,
+)
+def test_it_is_the_descent_of_its_own_particles(options):
+    """Each layer's rate and decay, and the momentum, against SGD on the starting particles."""
     inputs, targets = torch.randn(5, 7, dtype=torch.float64), torch.randn(5, 2, dtype=torch.float64)
     net = plain(64, 2, inputs=7).double()
     nn.init.normal_(net[4].bias)
 
     def optimizer_of(model):
-        optimizer = sgd(model, 0.002, inputs=inputs, bias_lr=0.5, weight_decay=0.3)
-        for group, factor in zip(optimizer.param_groups, (2, 1, 0.5, 1, 3, 2), strict=True):
-            group["lr"] *= factor
-        return optimizer
+        groups = mean_field_param_groups(model, inputs, 0.002, bias_lr=0.5, weight_decay=0.3)
+        for group, factor in zip(groups, (2, 1, 0.5, 1, 3, 2), strict=True):
+            group["lr"] *= factor * (0.1 if "nesterov" in options else 1)
+        return torch.optim.SGD(groups, **options)
 
     solution = limit_of(net, optimizer_of(net), targets, inputs=inputs, steps=[400], particles=256)
     start = solution.baseline

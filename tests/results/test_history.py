@@ -190,7 +190,7 @@ def test_a_notebook_shows_a_table_and_a_picture_with_names_as_text():
     cells = re.findall("<td>(.*?)</td>", html)
     assert cells == ["<code>&lt;b&gt;left&lt;/b&gt;|*right*`</code>", "0 → 0.25"]
     assert '<img src="data:image/png;base64,' in html
-    assert repr(history) == "History(2 steps from 0 to 7, 1 tags: drift)"
+    assert repr(history) == "History(2 steps from 0 to 7: drift)"
     assert "Nothing" in History()._repr_html_()
 
 

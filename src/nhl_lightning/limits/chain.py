@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from nhl_lightning.functional.precision import widened
 from nhl_lightning.ladder import LadderError, WeightLayer
 from nhl_lightning.ladder.activations import Activation
-from nhl_lightning.limits.dynamics.problem import Coordinates
+from nhl_lightning.limits.dynamics.problem import SGD, Coordinates
 from nhl_lightning.rates.optimizers import kind_of
 from nhl_lightning.rates.rules import Role, is_one_over
 from nhl_lightning.reader import Reading, ScaledParameter
@@ -30,9 +30,7 @@ class Chain(NamedTuple):
     biases: tuple[Coordinates, ...]
     first_outputs: Tensor
     activation: Activation
-    #: The flow time of one step.
-    lr: float
-    momentum: float
+    sgd: SGD
     #: Where each weight is stored.
     stored: tuple[ScaledParameter, ...]
 
@@ -68,8 +66,7 @@ def chain_of(reading: Reading, optimizer: Optimizer) -> Chain:
         tuple(replace(c, rate=c.rate / lr, decay=c.decay / lr) for c in biases),
         ladder.outputs.new_zeros(len(readout.matrix)) if outputs is None else outputs,
         _one_activation([rung.activation for rung in ladder.rungs]),
-        lr,
-        min(groups[tensor]["momentum"] for tensor in own if tensor in groups),
+        SGD(lr, *_one_momentum([groups[tensor] for tensor in own if tensor in groups])),
         tuple(stored),
     )
 
@@ -95,6 +92,13 @@ def _sgd_groups(optimizer: Optimizer) -> dict[Tensor, dict[str, Any]]:
             )
     pairs = ((tensor, group) for group in optimizer.param_groups for tensor in group["params"])
     return {tensor: group for tensor, group in pairs if tensor.requires_grad and group["lr"]}
+
+
+def _one_momentum(groups: list[dict[str, Any]]) -> tuple[float, float, bool]:
+    first, *others = {(own["momentum"], own["dampening"], own["nesterov"]) for own in groups}
+    if others:
+        raise LadderError("The optimizer's groups differ in their momentum. Give all the same.")
+    return first
 
 
 def _moving(start: Coordinates, group: dict[str, Any] | None, rate_per_lr: float) -> Coordinates:

@@ -76,7 +76,7 @@ def equilibrium_kernel(
     rows = as_rows(inputs, "inputs")
     function = placed_activation(activation, rows.device)
     gain = _deviation(weight_std, "weight_std")
-    _require_room(rows, _WORKING + (6 if depth is None else 2), memory_limit)
+    _require_room(rows, _WORKING + (4 if depth is None else 2), memory_limit)
     injected = _deviation(input_std, "input_std") ** 2 * _input_kernel(rows)
     if depth is None:
         return _like(fixed_point(function, injected, gain), rows)

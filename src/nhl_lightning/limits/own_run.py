@@ -98,17 +98,19 @@ def infinite_width(
         problem = Problem(
             rows,
             loss_of(loss, head, targets, outputs, ladder.probe.dtype),
-            tuple(step * chain.lr for step in steps),
+            tuple(step * chain.sgd.lr for step in steps),
             chain.activation,
             chain.weights,
             chain.biases,
             first_outputs,
             *read_probe(seen, rows, "probe"),
             *(() if unseen is None else read_probe(unseen, rows, "held_out")),
+            sgd=chain.sgd,
         )
-    solution = solved(problem, particles, seed, memory_limit, chain.lr)
+    solution = solved(problem, particles, seed, memory_limit)
     # Where gradient descent with momentum turns unstable.
-    excess = solution.sharpness * chain.lr * (1 - chain.momentum) / (2 * (1 + chain.momentum))
+    lr, momentum, *_ = chain.sgd
+    excess = solution.sharpness * lr * (1 - momentum) / (2 * (1 + momentum))
     if excess > 1:
         warnings.warn(
             f"At this rate SGD overshoots before step {steps[-1]}, so the run will leave the flow. "

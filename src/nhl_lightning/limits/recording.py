@@ -6,17 +6,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from nhl_lightning.functional.score import FEWEST_ROWS, score
 from nhl_lightning.ladder.ladder import Ladder, Rung, numbered_part
 from nhl_lightning.ladder.link import Link
 from nhl_lightning.limits.dynamics.network import Network
 from nhl_lightning.limits.dynamics.problem import Problem
 from nhl_lightning.quantities.measure import measure_ladder
+from nhl_lightning.quantities.targets import unlabelled
 
 #: By "quantity/part".
 Numbers = dict[str, float]
 
 _FROM_THE_START = ("group_norm", "kernel_change", "feature_change")
-_HELD_OUT = ("alignment",)
+#: A run scores at most this many rows, and a score depends on their number.
+_MOST_SCORED = 512
 
 
 def comparable(
@@ -38,6 +41,22 @@ def comparable(
     return {tag: value for tag, value in pairs if tag not in left_out and math.isfinite(value)}
 
 
+def _scored(
+    ladder: Ladder, targets: Tensor | None, baseline: Ladder | None, quantities: str
+) -> Numbers:
+    """`comparable`, with the score of each layer that has an alignment."""
+    numbers = comparable(ladder, targets, baseline, quantities)
+    if (
+        targets is None
+        or not FEWEST_ROWS <= len(targets) <= _MOST_SCORED
+        or unlabelled(targets).any()
+    ):
+        return numbers
+    rungs = [(p, rung) for p, rung in ladder.feature_sets.items() if f"alignment/{p}" in numbers]
+    scores = {f"score/{part}": float(score(rung.activations, targets)) for part, rung in rungs}
+    return numbers | {tag: value for tag, value in scores.items() if math.isfinite(value)}
+
+
 class Recorder:
     """Takes the default quantities while the flow is solved, which spares a second pass."""
 
@@ -50,10 +69,10 @@ class Recorder:
     def record(self, network: Network) -> None:
         problem = self._problem
         ladder = self._ladder(network, problem.span.probe)
-        numbers = comparable(ladder, problem.probe_targets, self._baseline)
+        numbers = _scored(ladder, problem.probe_targets, self._baseline, "default")
         if problem.held_out_targets is not None:
             ladder = self._ladder(network, problem.span.held_out)
-            found = comparable(ladder, problem.held_out_targets, None, _HELD_OUT)
+            found = _scored(ladder, problem.held_out_targets, None, "alignment")
             numbers |= {tag.replace("/", "_held_out/"): value for tag, value in found.items()}
         self.numbers.append(numbers)
 

@@ -56,7 +56,9 @@ class NHLSolution:
         """`history` for runs at the mean-field rate `lr`, with the monitor's other options.
 
         Each time goes to its nearest step. Other quantities than the default, or another `p`,
-        take one more pass. Left out are undefined values, and those that a finite network's do
+        take one more pass, which gives no scores and no held-out curves.
+
+        Left out are undefined values, and those that a finite network's do
         not tend to: the kernel change and the feature change after layer 1, the group norms of
         the middle layers, and the upper bounds built from those.
         """
@@ -150,8 +152,8 @@ class NHLSolution:
         axes = problem.span.axes
         kappa, gamma = self._two_time(axes.T, indices)
         # Outside the rows' span z only decays, and the later layers see none of it.
-        times, z = self.times if indices is None else self.times[list(indices)], problem.weights[0]
-        spreads = z.std * (-z.decay * times).exp()
+        chosen = range(len(self.times)) if indices is None else map(self._position, indices)
+        spreads = axes.new_tensor([self._run.network(index).unseen for index in chosen])
         unseen = outside(torch.eye(axes.shape[1]).to(axes), axes)
         kappa[:, :, 0] += spreads.outer(spreads)[..., None, None] * unseen
         return kappa, gamma[..., 0, 0].clone()

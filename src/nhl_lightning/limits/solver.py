@@ -90,9 +90,7 @@ def solved(
     particles: int | Iterable[int] | None,
     seed: int,
     memory_limit: float,
-    lr: float | None = None,
 ) -> NHLSolution:
-    """`lr` is the flow time of one step, where that is known."""
     with torch.no_grad(), full_precision():
         require_random_biases(problem)
         counts = particle_counts(problem, particles)
@@ -116,6 +114,7 @@ def solved(
         )
     # Copies, since the error is estimated later from the originals.
     outputs, kernels, losses = (curve.clone() for curve in run.curves)
+    lr = None if problem.sgd is None else problem.sgd.lr
     moments = problem.inputs.new_tensor(problem.times)
     return NHLSolution(
         moments, outputs, kernels, losses, problem.probe_targets, lr, run, memory_limit

@@ -85,9 +85,9 @@ class History:
 
     def __repr__(self) -> str:
         span = f" from {self._steps[0]} to {self._steps[-1]}" if self._steps else ""
-        quantities = f": {', '.join(self.by_quantity())}" if self._columns else ""
-        kernels = f"; kernels at {len(self.kept)} steps" if self.kept else ""
-        return f"History({len(self)} steps{span}, {len(self._columns)} tags{quantities}{kernels})"
+        names = dict.fromkeys(tag[len(self.name) + 1 :].partition("/")[0] for tag in self)
+        kernels = f"; kernels at {len(self.kept)} of them" * bool(self.kept)
+        return f"History({len(self)} steps{span}{kernels}: {', '.join(names) or 'no curves'})"
 
     def _repr_html_(self) -> str:
         """Each curve's first and last value, and the plots."""

@@ -14,7 +14,7 @@ REPRODUCTIONS = {
     "rademacher": "fitting random signs stays under the Rademacher bound (Theorem 10)",
     "depth-separation": "a third layer fits a pyramid at lower complexity (Propositions 13, 14)",
     "regimes": "mean-field scaling learns features on digits, and NTK scaling does not",
-    "transfer": "with scaled groups, the best Adam rate on digits stays as the width grows",
+    "transfer": "with scaled rates, the best rate stays as an MLP or a language model grows",
     "rkhs-norm": "the ladder's own norm tells true labels from shuffled ones, at any width",
     "equilibrium": "wide equilibrium networks are Gaussian processes (Gao et al., Figure 5)",
     "depth-width": "their depth and width limits commute (Gao et al., Lemmas 4.2 and F.2)",

@@ -1,7 +1,7 @@
 """Gradient flow of one particle network, as an ODE on a flat vector."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -41,6 +41,10 @@ class Flow:
         listed = enumerate([*zip(problem.biases, ends[1:], strict=True), z, *rest, middle])
         #: Those of the `pieces` that decay, each with the number of particles that share it.
         self._decaying = [(index, own, count) for index, (own, count) in listed if own.decay]
+        #: Of z outside the rows' span, and of the a and b of particles that never wake.
+        self.idle_decays = [
+            c.decay for c in (problem.weights[0], problem.weights[-1], problem.biases[-2])
+        ]
         self.start: State = torch.cat([part.flatten() for part in (*parts, second.T)])
 
     def pieces(self, state: State) -> list[Tensor]:
@@ -70,12 +74,13 @@ class Flow:
             for index, own, count in self._decaying
         )
 
-    def probe_network(self, state: State, time: float) -> Network:
-        """The whole network, on `span.probe`: the state, and what never gets a gradient."""
-        network, whole, awake, problem = self.network(state), self._whole, self._awake, self.problem
-        z, a, b = (
-            c.remaining(time) for c in (problem.weights[0], problem.weights[-1], problem.biases[-2])
-        )
+    def probe_network(self, state: State, shares: Sequence[float]) -> Network:
+        """The whole network, on `span.probe`: the state, and what never gets a gradient.
+
+        `shares` are what the `idle_decays` have left of that.
+        """
+        network, whole, awake = self.network(state), self._whole, self._awake
+        z, a, b = shares
         weights, biases = [*network.weights], [*network.biases]
         weights[0] = torch.cat([weights[0], z * whole.weights[0][:, weights[0].shape[1] :]], dim=1)
         if awake is not None:

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -48,9 +48,15 @@ class Coordinates:
     def starts_at_zero(self) -> bool:
         return not (self.std or self.mean)
 
-    def remaining(self, time: float) -> float:
-        """The share that is left of an entry which gets no gradient."""
-        return math.exp(-self.decay * time)
+
+class SGD(NamedTuple):
+    """The optimizer of the runs that the flow stands for."""
+
+    #: The flow time of one step, once the momentum has built up.
+    lr: float
+    momentum: float
+    dampening: float
+    nesterov: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +77,7 @@ class Problem:
     probe_targets: Tensor | None
     held_out: Float[Tensor, "held_out features"] | None = None
     held_out_targets: Tensor | None = None
+    sgd: SGD | None = field(default=None, kw_only=True)
 
     @cached_property
     def span(self) -> Span:

@@ -10,6 +10,7 @@ from torch import Tensor
 from nhl_lightning.functional.precision import full_precision
 from nhl_lightning.limits.dynamics.accuracy import Gaps, largest_gaps, relative
 from nhl_lightning.limits.dynamics.flow import Flow
+from nhl_lightning.limits.dynamics.momentum import Descent
 from nhl_lightning.limits.dynamics.network import Network
 from nhl_lightning.limits.dynamics.particles import starting_network
 from nhl_lightning.limits.dynamics.passes import Progress, run_pass
@@ -76,4 +77,5 @@ class Run:
 
     def _march(self, start: Network, slack: float = 1.0) -> March:
         allowed = tolerances(self.problem, self.counts, slack)
-        return March(Flow(self.problem, start, allowed.basis), self._clock, allowed)
+        kind = March if self.problem.sgd is None else Descent
+        return kind(Flow(self.problem, start, allowed.basis), self._clock, allowed)

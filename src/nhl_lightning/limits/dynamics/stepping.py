@@ -60,6 +60,8 @@ class March:
 
     def __init__(self, flow: Flow, clock: Clock, tolerances: Tolerances) -> None:
         self.flow, self.state, self.time = flow, flow.start, 0.0
+        #: What the flow's `idle_decays` had left by a time.
+        self._shares, self._since = [1.0] * len(flow.idle_decays), 0.0
         self._clock, self._limits = clock, tolerances
         self._tolerance = max(tolerances.step, 100 * torch.finfo(flow.start.dtype).eps)
         self._slope, outputs = flow.velocity(flow.start)
@@ -100,7 +102,11 @@ class March:
     @property
     def network(self) -> Network:
         """As it is now, on `span.probe`."""
-        return self.flow.probe_network(self.state, self.time)
+        since, pairs = (
+            self.time - self._since,
+            zip(self._shares, self.flow.idle_decays, strict=True),
+        )
+        return self.flow.probe_network(self.state, [s * math.exp(-d * since) for s, d in pairs])
 
     @property
     def _by_euler(self) -> bool:
