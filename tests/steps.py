@@ -89,3 +89,29 @@ def rms(values):
 
 def alignment(features, targets):
     return oracle.cka(oracle.kernel(features), oracle.target_kernel(targets))
+
+
+#: Held-out rows of the same task.
+NEW = torch.randn(96, 8, generator=torch.Generator().manual_seed(3))
+NEW_Y = NEW[:, :3].argmax(1)
+
+
+class Checked(Scripted):
+    """It validates with its training step, on `held_out`: by default, the new rows."""
+
+    def __init__(self, *arguments, held_out=None, **parts):
+        super().__init__(*arguments, **parts)
+        self.held_out = held_out or batches(lambda i: (NEW[i], NEW_Y[i]), rows=96, size=32)
+
+    def validation_step(self, batch, index, dataloader_idx=0):
+        self.step(self, batch)
+
+    test_step = validation_step
+
+    def val_dataloader(self):
+        return self.held_out
+
+
+def curves(monitor):
+    """Each tag's values by step, as text, in which NaN equals NaN."""
+    return {tag: repr(monitor.history.measured(tag)) for tag in monitor.history}

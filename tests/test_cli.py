@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import runpy
 import sys
@@ -126,12 +127,13 @@ class Unsafe:
     ("write", "message"),
     [
         (lambda path: None, "cannot read 'a.ckpt': No such file"),
-        (Path.mkdir, "cannot read 'a.ckpt'"),
+        (Path.mkdir, "holds no checkpoint"),
         (Path.touch, "no checkpoint"),
         (lambda path: path.write_text("step,loss"), "no checkpoint"),
         (lambda path: torch.save([1], path), "no state of an NHLMonitor"),
         (lambda path: fit(Model(), max_steps=1).save_checkpoint(path), "no state of an NHLMonitor"),
         (lambda path: torch.save({"hyper_parameters": Unsafe()}, path), "does not load safely"),
+        (lambda path: torch.save({"hyper_parameters": os.getcwd}, path), "does not load safely"),
         (
             lambda path: torch.save({"callbacks": {"NHLMonitor[nhl]": {"version": 9}}}, path),
             "format 9",

@@ -10,6 +10,7 @@ from typing import NoReturn
 from nhl_lightning.experiments.reproduce.registry import REPRODUCTIONS, reproduce
 from nhl_lightning.experiments.reproduce.report import describe, result_files
 from nhl_lightning.panels.report import report_files, write_files
+from nhl_lightning.results.diagnosis import diagnosis_of
 from nhl_lightning.tracker.checkpoints import saved_results
 
 _NAMES = {**REPRODUCTIONS, "all": "each of the above"}
@@ -35,6 +36,8 @@ def _report(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Non
         _refuse(parser, f"the state in '{options.checkpoint}' is damaged: {error!r}.")
     with _writing(parser, options.out) as folder:
         paths = write_files(files, folder)
+    if diagnosis := diagnosis_of(results):
+        print(f"{diagnosis}\n")
     print("\n".join(f"wrote {path}" for path in paths))
 
 
@@ -80,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser(
         "report",
         help="write the curves, figures and summary that a checkpoint holds",
-        description="Write report.html, history.csv, summary.md and the figures. No model is needed.",
+        description="Write report.html, history.csv, summary.md and the figures, without a model.",
     )
     report.add_argument(
         "checkpoint",

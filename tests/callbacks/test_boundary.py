@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 
 from nhl_lightning import NHLMonitor
-from nhl_lightning.callbacks import session, watching
-from nhl_lightning.capture import losses, taps
+from nhl_lightning.callbacks import collector, stage
+from nhl_lightning.capture import calls, losses
 from tests.steps import Scripted, X, Y, batches, mlp, rms, run, trains_alike
 
 
@@ -44,14 +44,14 @@ def test_no_batch_ends_or_changes_the_fit(make, target, kinds):
 @pytest.mark.parametrize(
     ("holder", "name"),
     [
-        (session, "Readers"),
-        (watching, "Step"),
-        (taps, "_note_arguments"),
+        (stage, "Consumers"),
+        (collector, "Step"),
+        (calls, "_note_arguments"),
         (losses.Losses, "add"),
-        (watching.Step, "note_gradients"),
-        (watching, "gather"),
-        (session.Tracker, "record"),
-        (session.Writer, "flush"),
+        (collector.Step, "note_gradients"),
+        (collector, "gather"),
+        (stage.Measurer, "record"),
+        (stage.Writer, "flush"),
     ],
 )
 def test_a_fault_in_any_hook_gives_one_notice(holder, name, monkeypatch):
@@ -196,15 +196,11 @@ def test_large_finite_values_are_not_called_not_finite():
 
 
 def test_a_large_probe_warns_once_with_the_ways_out(monkeypatch):
-    monkeypatch.setattr(session, "_MOST_SAVED_BYTES", 1e4)
-    assert (
-        "save_probe=False"
-        in run(Scripted(), batches(), NHLMonitor(), ModelCheckpoint("a")).notices["large_probe"]
-    )
-    assert not run(
-        Scripted(), batches(), NHLMonitor(save_probe=False), ModelCheckpoint("b")
-    ).notices
-    assert not run(Scripted(), batches(), NHLMonitor()).notices
+    monkeypatch.setattr(stage, "_MOST_SAVED_BYTES", 1e4)
+    done = run(Scripted(), batches(), NHLMonitor(save_probe=True), ModelCheckpoint("a"))
+    assert "leave `save_probe` at None" in done.notices["large_probe"]
+    assert not run(Scripted(), batches(), NHLMonitor(), ModelCheckpoint("b")).notices
+    assert not run(Scripted(), batches(), NHLMonitor(save_probe=True)).notices
 
 
 def test_a_readout_that_starts_at_zero_needs_no_notice():

@@ -61,7 +61,7 @@ def test_resuming_gives_the_curves_of_an_unbroken_run(step, accumulate):
     path = f"step={step}.ckpt"
     saved = torch.load(path, weights_only=True)["callbacks"][first.state_key]
     filling = step * accumulate < 5
-    assert (saved["version"], saved["start_weights"] is not None) == (2, filling)
+    assert (saved["version"], "weights" in saved["pieces"]) == (3, filling)
     again = ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)
     resumed = run(second, again, ckpt_path=path, accumulate_grad_batches=accumulate).logger
     assert after(-1, resumed) == after(-1 if filling else step, unbroken)
@@ -77,7 +77,7 @@ def test_resuming_from_a_checkpoint_saved_after_the_fit(step):
 
 def test_no_row_repeats_when_the_loader_starts_its_epoch_again():
     fit(Model(), NHLMonitor(), max_steps=2).save_checkpoint("last.ckpt")
-    resumed = NHLMonitor()
+    resumed = NHLMonitor(save_probe=True)
     fit(Model(), resumed, ckpt_path="last.ckpt")
     rows = resumed.state_dict()["inputs"]
     assert len(rows) > 16
@@ -166,10 +166,10 @@ def test_every_released_checkpoint_opens_whole(path):
         assert all(map(torch.equal, again["baseline"]["layers"][layer][:2], values[:2]))
     for row, point in enumerate(saved["history"].get("points", ())):
         assert {tag: tracker.history[f"nhl_{tag}"][row] for tag in point} == point
-    assert tracker.history.steps == (list(map(int, saved["history"]["steps"])) or [0])
+    reported = saved.get("closed_early", saved)["history"]["steps"]
+    assert tracker.history.steps == (list(map(int, reported)) or [0])
     assert tracker.measure(99)["nhl_drift/layer_2"] > 0
     main(["report", str(path), "--out", "out"])
-    reported = saved.get("closed_early", saved)["history"]["steps"]
     assert len(Path("out/history.csv").read_text().splitlines()) == 1 + len(reported)
     assert "Watching `net`" in Path("out/summary.md").read_text()
 

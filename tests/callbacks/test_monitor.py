@@ -37,7 +37,7 @@ def test_tensorboard_gets_every_default_tag():
         found = {tag: log.Scalars(tag)[index].value for tag in tags}
         oracle.assert_scalars(found, weights.expected(data(), step))
     kernels = [f"nhl_kernel/layer_{n}{suffix}" for n in (1, 2) for suffix in ("", "_start")]
-    assert set(log.Tags()["images"]) == {*kernels, "nhl_overview/figure", "nhl_overview/layers"}
+    assert set(log.Tags()["images"]) == {*kernels, "nhl_overview/figure", "nhl/verdicts"}
     assert [image.step for image in log.Images(kernels[0])] == [0, 2, 4, 8, 16, 21]
     first, kept = (log.Images(tag)[0].encoded_image_string for tag in kernels[:2])
     assert first == kept
@@ -158,7 +158,9 @@ def test_a_held_out_probe(form):
 
 def test_a_data_set_sorted_by_class_is_sampled_throughout():
     x, y = data(300)
-    monitor = NHLMonitor(TensorDataset(x[y.argsort()], y.sort().values), probe_size=30)
+    monitor = NHLMonitor(
+        TensorDataset(x[y.argsort()], y.sort().values), probe_size=30, save_probe=True
+    )
     fit(Model(), monitor)
     targets = monitor.state_dict()["targets"]
     assert (len(targets), set(targets.tolist())) == (30, {0, 1, 2})
@@ -289,7 +291,7 @@ def test_tokens_are_capped_at_the_probe_size():
 
     x, y = data(240)
     batches = DataLoader(TensorDataset(x.view(40, 6, 5), y.view(40, 6)), batch_size=8)
-    monitor = NHLMonitor(probe_size=20)
+    monitor = NHLMonitor(probe_size=20, save_probe=True)
     fit(Tokens(), monitor, batches=batches)
     state = monitor.state_dict()
     assert (len(state["inputs"]), state["baseline"]["shapes"]) == (20, [[20, 12], [20, 9]])
@@ -301,7 +303,7 @@ def test_chosen_layers():
     )
     for layer in net[::2]:
         nn.init.orthogonal_(layer.weight)
-    monitor = NHLMonitor(layers=[1, 19])
+    monitor = NHLMonitor(layers=[1, 19], save_probe=True)
     parts = {tag.partition("/")[2] for tag in fit(Model(net), monitor).logger.at(12)}
     assert parts == {"layer_1", "layer_19", "upper", "log10_upper"}
     assert set(monitor.state_dict()["baseline"]["layers"]) == {1, 19}

@@ -3,6 +3,7 @@
 import copy
 import io
 import random
+import threading
 
 import lightning as L
 import numpy as np
@@ -11,9 +12,9 @@ import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.nn.utils import parametrizations
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from nhl_lightning import NHLMonitor
+from nhl_lightning import NHLMonitor, measure
 from tests import oracle
 from tests.runs import MLP, Model, assert_start_and_end, data, fit, loader, notices
 
@@ -204,3 +205,113 @@ def test_a_scripted_network():
     start, model = net.mean_field(), Model(torch.jit.script(net))
     logger = fit(model, NHLMonitor(strict=True), batches=loader()).logger
     oracle.assert_scalars(logger.at(12), oracle.scalars(*data(), *net.mean_field(), start))
+
+
+class Jitter:
+    """A transform with generators of its own, and a counter."""
+
+    def __init__(self):
+        self.numpy, self.python = np.random.default_rng(0), random.Random(0)
+        self.others, self.calls = {"torch": torch.Generator().manual_seed(0)}, 0
+
+    def __call__(self, x):
+        self.calls += 1
+        drawn = self.numpy.random() + self.python.random() + self.calls / 100
+        return x + 0.1 * (drawn + torch.rand(1, generator=self.others["torch"]))
+
+
+class Stream(IterableDataset):
+    def __init__(self):
+        self.jitter, self.epochs = Jitter(), []
+
+    def __iter__(self):
+        self.epochs.append(None)
+        x, y = data(seed=len(self.epochs))
+        return zip(map(self.jitter, x), y, strict=True)
+
+
+def jittering_collate():
+    jitter = Jitter()
+    return lambda rows: [
+        jitter(torch.stack([x for x, _ in rows])),
+        torch.stack([y for _, y in rows]),
+    ]
+
+
+def weights_after(batches, *monitors, kind=Model):
+    torch.manual_seed(0)
+    fit(model := kind(), *(make(model) for make in monitors), batches=batches)
+    return nn.utils.parameters_to_vector(model.parameters())
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: DataLoader(Stream(), 8), lambda: loader(collate_fn=jittering_collate())]
+)
+def test_a_loader_that_is_also_the_probe_keeps_its_own_generators(make):
+    shared = make()
+    assert weights_after(shared, lambda _: NHLMonitor(shared)).equal(weights_after(make()))
+
+
+def test_a_stream_that_cannot_start_again_is_refused():
+    class Once(IterableDataset):
+        def __init__(self):
+            self.rows = zip(*data(600), strict=True)
+
+        def __iter__(self):
+            yield from self.rows
+
+    with pytest.raises(ValueError, match="does not start again"):
+        NHLMonitor(Once())
+
+
+def test_a_loader_that_fills_one_buffer_gives_all_its_rows():
+    def into_the_buffer(rows):
+        return [b.copy_(t) for b, t in zip(buffers, default_collate(rows), strict=True)]
+
+    buffers = data(8)
+    monitor = NHLMonitor(loader(collate_fn=into_the_buffer))
+    assert_start_and_end(Model(), lambda model: fit(model, monitor), data())
+
+
+def test_a_target_function_may_draw_pop_write_and_call_the_model():
+    class Taught(Model):
+        def __init__(self):
+            super().__init__(nn.Sequential(nn.BatchNorm1d(5), nn.Dropout(0.2), MLP()))
+            self.jitter = Jitter()
+
+        def loss(self, batch):
+            return super().loss([self.jitter(batch[0]), batch[1]])
+
+    def monitor(model):
+        def target(batch):
+            model.net(model.jitter(batch[0].mul_(torch.rand(1))))
+            return batch.pop()
+
+        return NHLMonitor(target=target)
+
+    with notices():
+        assert weights_after(None, monitor, kind=Taught).equal(weights_after(None, kind=Taught))
+
+
+def test_two_threads_that_measure_leave_the_flags_as_they_were():
+    def flags():
+        return torch.backends.cudnn.enabled, torch.backends.mha.get_fastpath_enabled()
+
+    def first_waits(*_):
+        if not second.ident:
+            second.start()
+            second_is_in.wait(0.2)
+
+    def second_waits(*_):
+        second_is_in.set()
+        first_is_out.wait(5)
+
+    nets, before = (MLP(), MLP()), flags()
+    second_is_in, first_is_out = threading.Event(), threading.Event()
+    second = threading.Thread(target=measure, args=(nets[1], *data()))
+    for net, hook in zip(nets, (first_waits, second_waits), strict=True):
+        net.register_forward_pre_hook(hook)
+    measure(nets[0], *data())
+    first_is_out.set()
+    second.join()
+    assert second_is_in.is_set() and flags() == before

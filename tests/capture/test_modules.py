@@ -83,7 +83,7 @@ def test_a_side_branch_is_not_watched_and_other_trained_networks_are_listed():
         "net": lambda: mlp(8, 12, 3),
     }
     run(Scripted(step, **parts), batches(), monitor := NHLMonitor())
-    opening = monitor.summary.split("####")[1]
+    opening = monitor.summary.split("####")[2]
     assert "Watching `net`" in opening
     assert "module='small'" in opening
     assert "side" not in opening

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from nhl_lightning import NHLMonitor
-from tests.steps import IDS, Scripted, X, Y, alignment, batches, mlp, run
+from tests.steps import IDS, Scripted, X, Y, alignment, batches, mlp, rms, run
 
 PRICES = (2000 + 300 * X[:, 0]).long()
 KEPT = torch.arange(64) % 4 > 0
@@ -163,14 +163,77 @@ def test_a_penalty_towards_a_constant_has_no_say():
     assert not done.notices
 
 
-def test_the_row_numbers_of_a_contrastive_loss_get_a_notice():
-    def step(model, batch):
-        return F.cross_entropy(model.net(batch[0]) @ model.net(batch[1]).T, torch.arange(16))
+VIEWS = X + 0.3 * torch.randn(2, *X.shape, generator=torch.Generator().manual_seed(4))
 
-    assert (
-        "contrastive"
-        in run(Scripted(step), batches(lambda i: (X[i], -X[i])), NHLMonitor()).notices["pairing"]
-    )
+
+def one_way(a, b):
+    return F.cross_entropy(a @ b.T, torch.arange(len(a)))
+
+
+def both_ways(a, b):
+    rows = torch.cat([a, b])
+    logits = rows @ rows.T - 1e9 * torch.eye(len(rows))
+    return F.cross_entropy(logits, torch.arange(len(rows)).roll(len(a)))
+
+
+def match_first(a, b):
+    logits = torch.cat([(a * b).sum(1, keepdim=True), a @ torch.eye(a.shape[1])], 1)
+    return F.cross_entropy(logits, torch.zeros(len(a), dtype=torch.long))
+
+
+def two_views():
+    return batches(lambda i: (VIEWS[0, i], VIEWS[1, i], Y[i]))
+
+
+@pytest.mark.parametrize("loss", [one_way, both_ways, match_first])
+def test_a_place_in_the_batch_is_no_class(loss):
+    model = Scripted(lambda m, batch: loss(m.net(batch[0]), m.net(batch[1])))
+    done = run(model, two_views(), NHLMonitor())
+    assert "contrastive" in done.notices["targets"]
+    assert not [tag for tag in done.numbers if "alignment" in tag or "score" in tag]
+
+
+@pytest.mark.parametrize("loss", [one_way, both_ways, match_first])
+def test_an_online_classifiers_labels_are_the_targets(loss):
+    def step(model, batch):
+        a, b = model.net(batch[0]), model.net(batch[1])
+        return loss(a, b) + F.cross_entropy(model.online(a.detach()), batch[2])
+
+    model = Scripted(step, net=lambda: mlp(8, 12, 3), online=lambda: nn.Linear(3, 3))
+    done = run(model, two_views(), NHLMonitor())
+    assert any(done.has("alignment/layer_1", alignment(model.net[:2](v), Y)) for v in VIEWS)
+    assert not done.notices
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_views_that_are_joined_into_one_call_keep_the_named_targets(interleaved):
+    def step(model, batch):
+        if interleaved:
+            return one_way(*model.net(batch[0].flatten(0, 1)).unflatten(0, (-1, 2)).unbind(1))
+        return one_way(*model.net(torch.cat(batch[0].unbind(1))).chunk(2))
+
+    model = Scripted(step)
+    done = run(model, batches(lambda i: (VIEWS[:, i].transpose(0, 1), Y[i])), NHLMonitor(target=1))
+    rows = model.net[:2](VIEWS.flatten(0, 1))
+    assert done.has("alignment/layer_1", alignment(rows, Y.repeat(2)))
+    assert not done.notices
+
+
+@pytest.mark.parametrize("boundary_first", [False, True])
+@pytest.mark.parametrize("boundary", [X[:2] * 3, X[:12] * 3], ids=["two points", "twelve"])
+def test_a_physics_informed_step_is_watched_on_its_collocation_points(boundary, boundary_first):
+    def step(model, x):
+        def at_the_boundary():
+            return F.mse_loss(model.net(boundary), boundary[:, :1].sin())
+
+        early, x = at_the_boundary() if boundary_first else 0, x.requires_grad_()
+        (slope,) = torch.autograd.grad(model.net(x).sum(), x, create_graph=True)
+        return (slope - x.cos()).square().mean() + (early or at_the_boundary())
+
+    model = Scripted(step, net=lambda: mlp(8, 12, 1))
+    start = model.net[0](X)
+    done = run(model, batches(lambda i: X[i]), NHLMonitor())
+    assert done.has("drift/layer_1", rms(model.net[0](X) - start))
 
 
 def test_target_wins_over_the_loss():

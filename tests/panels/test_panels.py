@@ -44,7 +44,7 @@ def test_the_spectrum_has_a_picture():
     assert len(image.getcolors(10**6)) > 10
 
 
-def test_a_measurement_with_pictures_makes_one_small_transfer():
+def test_a_measurement_with_pictures_and_scores_makes_a_few_small_transfers():
     syncs = Syncs()
 
     class Around(L.Callback):
@@ -63,9 +63,10 @@ def test_a_measurement_with_pictures_makes_one_small_transfer():
     callbacks = Around(syncs.__enter__), monitor, Around(syncs.__exit__)
     fit(Silent(MLP((300, 300))), *callbacks, logger=logger, max_steps=5)
     assert 4 in [image.step for image in events(logger.log_dir).Images("nhl_kernel/layer_1")]
-    ((call, values),) = syncs.calls
-    assert call == "cpu"
-    assert 0 < values - 2 * (90**2 + 64 + 4) < 50
+    # The numbers with the pictures, the rows' errors, the layers' symptoms, the weights' norms.
+    transfers = [values for call, values in syncs.calls if call in ("cpu", "tolist")]
+    assert len(transfers) == 4
+    assert 0 < sum(transfers) - 2 * (60**2 + 64 + 4 + 300) < 80
     assert not syncs.not_deterministic
 
 
@@ -124,8 +125,7 @@ def pictures_after(change, tag, net=MLP):
     return [PIL.Image.open(io.BytesIO(e.encoded_image_string)) for e in events(folder).Images(tag)]
 
 
-@pytest.mark.parametrize("tag", ["nhl_overview/figure", "nhl_overview/layers"])
-def test_a_lazy_run_stays_at_the_foot_of_a_card_and_a_learning_one_rises(tag):
+def test_a_still_run_stays_at_the_foot_of_a_card_and_a_moving_one_rises(tag="nhl_overview/figure"):
     def highest(image):
         pixels = np.array(image.convert("RGB"))[20:158, 32:144].astype(int)
         return np.nonzero((np.ptp(pixels, axis=2) > 60).any(1))[0].min()

@@ -52,7 +52,8 @@ def test_a_plain_loop_the_monitor_and_measure_agree(kind):
         monitor.history.tags,
     )
     for tag in monitor.history.tags:
-        assert tracker.history[tag] == pytest.approx(monitor.history[tag], rel=1e-6, abs=1e-6), tag
+        expected = pytest.approx(monitor.history.measured(tag), rel=1e-6, abs=1e-6)
+        assert tracker.history.measured(tag) == expected, tag
     once = measure(twin.net, *probe, baseline=baseline, quantities="all")
     oracle.assert_scalars(last, {tag: float(value) for tag, value in once.items()}, 1e-6)
     assert tracker.verdicts == monitor.verdicts != {}
@@ -82,7 +83,7 @@ def test_it_writes_what_the_monitor_writes(make_logger):
     assert pictures[0] == pictures[1]
     written = ours.Tensors("nhl_summary/text_summary")[-1].tensor_proto.string_val[0].decode()
     assert written == tracker.summary
-    assert written.split("####")[2:-1] == monitor.summary.split("####")[2:-1]
+    assert written.split("####")[4:-1] == monitor.summary.split("####")[4:-1]
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
@@ -155,7 +156,7 @@ def test_from_a_checkpoint_it_measures_the_weights_that_the_user_loads(steps):
     tracker = Tracker.from_checkpoint("last.ckpt", other, name="run")
     found = {tag.replace("run", "nhl"): value for tag, value in tracker.measure(20).items()}
     oracle.assert_scalars(found, oracle.scalars(*probe, *other.net.mean_field(), start, p=4))
-    assert tracker.history.steps == ([0, 20] if steps == 2 else [0, 6, 8, 10, 12, 20])
+    assert tracker.history.steps == ([0, 2, 20] if steps == 2 else [0, 6, 8, 10, 12, 20])
 
 
 def test_a_quantity_that_is_named_and_cannot_be_given_gets_a_notice():

@@ -11,11 +11,11 @@ from nhl_lightning._compat.names import private
 
 #: The attributes that every module has.
 BUILT_IN = frozenset(vars(nn.Module()))
-#: Those of them that decide what a forward pass computes.
-REGISTRIES = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
 #: What `module.compile()` sets, and `__call__` then runs in place of `forward`.
 COMPILED_CALL = "_compiled_call_impl"
 COMPILED_INNER = "_orig_mod"
+#: Where a LightningModule holds its Trainer.
+TRAINER = "_trainer"
 _FSDP_INNER = "_fsdp_wrapped_module"
 _WRAPPERS = (_FSDP_INNER, COMPILED_INNER, "_checkpoint_wrapped_module")
 
@@ -48,6 +48,9 @@ def is_sharded(module: nn.Module) -> bool:
 
 def whole_parameters(wrapped: nn.Module) -> AbstractContextManager[Any]:
     """Inside it, FSDP's flat parameters are gathered. Every rank must enter it."""
+    # After a pass without gradients, FSDP2's root shows rounded copies in place of its shards.
+    for module in (m for m in wrapped.modules() if is_sharded(m) and hasattr(m, "reshard")):
+        private(module, "reshard")()
     wrapper = next((m for m in wrapped.modules() if _FSDP_INNER in private(m, "_modules")), None)
     if wrapper is None:
         return nullcontext()

@@ -11,10 +11,11 @@ from lightning.pytorch import Trainer
 
 from nhl_lightning._compat import trainer as ask
 from nhl_lightning._compat.names import MissingNameError
-from nhl_lightning.capture.choice import WrongArgumentError, is_out_of_memory
+from nhl_lightning.capture.choice import is_out_of_memory
 from nhl_lightning.ladder import LadderError
 from nhl_lightning.results import NHLWarning, Results
 from nhl_lightning.results.markdown import literal
+from nhl_lightning.tracker.arguments import WrongArgumentError
 
 #: What one rank's error is raised as on the others. A warning comes only if it is set to raise.
 _SHARED = (WrongArgumentError, NHLWarning, MissingNameError)

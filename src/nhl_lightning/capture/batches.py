@@ -1,13 +1,17 @@
 """Find the inputs and the targets in a batch."""
 
 from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nhl_lightning._compat.dispatch import pytree
 from nhl_lightning.functional.inputs import as_tensor
+from nhl_lightning.probe.guard import forked_generators
+from nhl_lightning.probe.snapshot import Snapshot
 from nhl_lightning.quantities.targets import IGNORED
 
 Target = str | int | Callable[[Any], Any] | None
@@ -55,6 +59,13 @@ def tensors_of(batch: Any, path: Path = (), reach: int = 4) -> dict[Path, Tensor
     }
 
 
+def copy_of(batch: Any) -> Any:
+    """For a user's function, which may take items out of a batch or write into them."""
+    tensors = (leaf for leaf in pytree.tree_leaves(batch) if isinstance(leaf, Tensor))
+    # `deepcopy` refuses a tensor with a gradient function, and copies all that a view is part of.
+    return deepcopy(batch, {id(tensor): tensor.detach().clone() for tensor in tensors})
+
+
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
@@ -63,7 +74,8 @@ def chosen_targets(batch: Any, target: Target) -> Tensor | None:
     """What `target=` picks, which may be None. Raises `ValueError` where it does not fit."""
     if callable(target):
         try:
-            found = target(batch)
+            with forked_generators(), Snapshot.of_all_behind(target).revisited():
+                found = target(copy_of(batch))
         except Exception as error:
             raise ValueError(
                 f"`target` failed on a batch: {error!r}. Return its targets."

@@ -3,6 +3,8 @@
 from nhl_lightning.capture.given import GivenBatch
 from nhl_lightning.capture.matching import is_prepared_alike
 from nhl_lightning.capture.step import Example
+from nhl_lightning.probe.probe import Probe
+from nhl_lightning.quantities.targets import IGNORED
 from nhl_lightning.results.markdown import listed, literal
 
 #: Notices by kind.
@@ -15,6 +17,10 @@ NO_TARGETS = {
 UNHEARD = {
     "unheard": "`training_step` was not seen to call `forward`, which is watched on the batch's "
     "inputs as they come. If the step prepares its inputs first, pass prepared rows as `probe=`."
+}
+UNLIKE_TRAINING = {
+    "pairing": "The probe's inputs have another mean or spread than the training batch's, both as "
+    "they are and after the batch-transfer hooks. Prepare them as training's are."
 }
 
 
@@ -37,6 +43,19 @@ def about_gathered_targets(path: str, example: Example) -> Doubts:
     else:
         return labels.doubts
     return labels.doubts | {"pairing": text}
+
+
+def about_classes(probe: Probe, classes: int) -> Doubts:
+    """For a probe of the first training data, in which each sample has one of so many classes."""
+    labels = [targets for call, targets in probe.batches if targets is not None]
+    if sum(t.numel() for t in labels) != probe.samples or labels[0].is_floating_point():
+        return {}
+    found = len({label for targets in labels for label in targets.flatten().tolist()} - {IGNORED})
+    text = (
+        f"The probe has only {found} of the model's {classes} classes, so its numbers say nothing "
+        "of the others. If the data is sorted, shuffle it; or pass the data set as `probe=`."
+    )
+    return {"targets": text} if 2 * found <= min(classes, probe.samples / 4) else {}
 
 
 def about_given_targets(given: GivenBatch, example: Example) -> Doubts:

@@ -1,35 +1,33 @@
 """Fill the probe from the calls of further training steps."""
 
-import torch
-from torch import Tensor
-
 from nhl_lightning.capture import doubts
-from nhl_lightning.capture.choice import Wishes
+from nhl_lightning.capture.settings import Settings
 from nhl_lightning.capture.step import Step
-from nhl_lightning.probe.probe import Probe
-from nhl_lightning.tracker.state import State
+from nhl_lightning.probe.fingerprints import fingerprints, padding_of
+from nhl_lightning.probe.probe import Batch, Probe
+from nhl_lightning.tracker.run import Run
 
 
-def gather(wishes: Wishes, state: State, step: Step, resumed: bool) -> None:
+def gather(settings: Settings, run: Run, step: Step, resumed: bool) -> None:
     """Add the step's call of the watched module, if it made one."""
-    assert state.probe is not None and state.path is not None
-    calls = step.candidates(named=True) or step.unheard() * ("unheard" in state.results.notices)
-    if not calls or (example := step.example(calls[0], wishes.has_target)) is None:
+    calls = step.candidates(named=True) or step.unheard() * ("unheard" in run.notices)
+    if not calls or (example := step.example(calls[0], settings.target is not None)) is None:
         return
-    if wishes.request.wants_targets:
-        state.results.notices.give_all(doubts.about_gathered_targets(state.path, example))
+    if settings.request.wants_targets:
+        run.notices.give_all(doubts.about_gathered_targets(run.found.watched.path or "", example))
     if not resumed:
-        state.gather(example.batch)
-    elif new := _unseen(example.call.tensors[0], state.probe):
-        state.gather(example.batch.take(new))
+        run.gather(example.batch)
+    elif new := _unseen(example.batch, run.found.probe):
+        run.gather(example.batch.take(new))
 
 
-def _unseen(rows: Tensor, probe: Probe) -> list[int]:
+def _unseen(batch: Batch, probe: Probe) -> list[int]:
     """Which rows are new, since a loader that cannot resume starts its epoch again."""
-    earlier = [call.tensors[0].to(rows) for call, _ in probe.batches]
-    alike = [tensor for tensor in earlier if tensor.shape[1:] == rows.shape[1:]]
-    known = torch.cat([*alike, rows[:0]]).reshape(-1, rows[0].numel()).cpu()
+    padding = padding_of(probe.batches[0].call)
+    *earlier, keys = (
+        fingerprints(b.call.tensors, padding).tolist() for b in (*probe.batches, batch)
+    )
+    known = {key for own in earlier for key in own}
     # Where the data itself repeats rows, an unbroken run would have taken them too.
-    repeats = len(known) > 0 and len(known.unique(dim=0)) < len(known)
-    seen = ((known == row.flatten()).all(1).any() for row in rows.cpu())
-    return [index for index, is_seen in enumerate(seen) if repeats or not is_seen]
+    repeats = len(known) < probe.samples
+    return [index for index, key in enumerate(keys) if repeats or key not in known]

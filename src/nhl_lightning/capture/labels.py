@@ -1,7 +1,7 @@
 """Decide what the targets of a call are, and say so where that is a guess."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from operator import mul
 
@@ -9,8 +9,13 @@ from torch import Tensor
 
 from nhl_lightning.capture.batches import Path, Source, is_target_key, source_of, usual_targets
 from nhl_lightning.capture.losses import LossTargets
+from nhl_lightning.probe.call import Call
+from nhl_lightning.probe.fingerprints import fingerprints
 from nhl_lightning.results.markdown import listed, literal
 from nhl_lightning.tracker.arguments import with_ignored
+
+#: A teacher's classes for a very small batch may count up by chance.
+_FEWEST_PLACES = 8
 
 
 @dataclass
@@ -28,6 +33,8 @@ class Labels:
     numbers: int = 0
     #: Whether the loss was given other values than any in the batch.
     is_made: bool = False
+    #: Whether a loss is known to fit the call's outputs to targets from the batch.
+    is_fitted: bool = False
     #: Notices, by kind.
     doubts: dict[str, str] = field(default_factory=dict)
 
@@ -63,6 +70,7 @@ def from_losses(
     labels = Labels(
         values, origin, source, loss.is_traced, loss.ignore_index, numbers, source is None
     )
+    labels.is_fitted = source is not None or (loss.is_traced and not numbers)
     if any(source_of(other, {(): values}) != Source(()) for _, other in fitting[1:]):
         labels.doubts["several_targets"] = (
             "The loss has several sets of targets, as under mixup or with several tasks, and "
@@ -72,11 +80,67 @@ def from_losses(
     return labels
 
 
-def from_target(chosen: Tensor | None, shown: Labels | None, samples: int) -> Labels:
+def lists_places(loss: LossTargets, tensors: Mapping[Path, Tensor]) -> bool:
+    """Whether a loss's labels only say where each sample's match is, as a contrastive one's do."""
+    values = loss.values.flatten()
+    if values.is_floating_point() or source_of(values, tensors, loss.ignore_index) is not None:
+        return False
+    distinct, counts = values.unique(return_counts=True)
+    if len(distinct) == 1:
+        # The match comes first among each sample's candidates.
+        return not loss.is_traced
+    is_range = int(distinct[-1] - distinct[0]) + 1 == len(distinct)
+    is_even = int(counts.min()) == int(counts.max()) <= 2
+    return is_range and is_even and (not loss.is_traced or len(distinct) >= _FEWEST_PLACES)
+
+
+def from_side_losses(
+    shown: Iterable[LossTargets], tensors: Mapping[Path, Tensor], samples: int
+) -> Labels | None:
+    """The batch's labels that another loss of the step is given, as an online classifier's is."""
+    for loss in shown:
+        found = from_losses([loss], tensors, samples)
+        if found and found.source and found.values is not None and not found.numbers:
+            origin = f", those that a side loss is given ({literal(found.source)})"
+            return replace(found, origin=origin, is_paired=False, is_fitted=False)
+    return None
+
+
+def under_a_contrastive_loss() -> Labels:
+    text = (
+        "The loss is contrastive: its labels are places in the batch, and no classes, so there is "
+        "no alignment and no score. If the batch has labels, name them with `target=`."
+    )
+    return Labels(doubts={"targets": text})
+
+
+def from_target(
+    chosen: Tensor | None, shown: Labels | None, call: Call, tensors: Mapping[Path, Tensor]
+) -> Labels:
     """What `target=` picked, read as the loss reads its own targets if it shows them."""
-    like = shown or Labels()
-    values = like.like_these(by_sample(chosen, samples), samples)
-    return Labels(values, ", which `target=` picks", ignore_index=like.ignore_index)
+    like, joined = shown or Labels(), None
+    if chosen is not None and chosen.ndim and len(chosen) < call.samples:
+        joined = _for_each_view(chosen, call.tensors[0], tensors)
+    values = by_sample(chosen if joined is None else joined, call.samples)
+    return Labels(
+        like.like_these(values, call.samples),
+        ", which `target=` picks",
+        is_paired=joined is not None,
+        ignore_index=like.ignore_index,
+        numbers=like.numbers,
+        is_fitted=like.is_fitted,
+    )
+
+
+def _for_each_view(values: Tensor, inputs: Tensor, tensors: Mapping[Path, Tensor]) -> Tensor | None:
+    """A batch's targets for each row of a call that joins several views of its samples."""
+    places: dict[int, int] = {}
+    for tensor in (t for t in tensors.values() if len(t) == len(values) and t.ndim > 1):
+        # Views may also be stacked, behind the samples.
+        for view in tensor.unbind(1) if tensor.shape[2:] == inputs.shape[1:] else [tensor]:
+            places |= {key: row for row, key in enumerate(fingerprints([view]).tolist())}
+    keys = fingerprints([inputs]).tolist()
+    return values[[places[key] for key in keys]] if places.keys() >= set(keys) else None
 
 
 def from_batch(
@@ -104,7 +168,7 @@ def from_batch(
         # One output cannot choose among classes.
         numbers = outputs if values[0].numel() == outputs else 0
         origin = f", from {literal(source)}, since the loss does not show its own"
-        labels = Labels(None, origin, source, numbers=numbers)
+        labels = Labels(None, origin, source, numbers=numbers, is_fitted=bool(numbers))
         labels.values = labels.like_these(values, samples)
     if path is not None and tensors[path].numel() != outputs * samples:
         # An autoencoder's loss may not use the labels at all.

@@ -1,7 +1,6 @@
-"""Fetch a fixed sample from a Dataset or DataLoader, without drawing from the user's generators."""
+"""Fetch a fixed sample from a Dataset or DataLoader, and leave it as it was."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
 from itertools import chain, islice
 from typing import Any
 
@@ -9,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from nhl_lightning.capture.batches import tensors_of
+from nhl_lightning.capture.batches import copy_of, tensors_of
 from nhl_lightning.probe.guard import forked_generators
+from nhl_lightning.probe.snapshot import Snapshot
+from nhl_lightning.tracker.saved_probes import checksum
 
 #: A sampler may have no end.
 _MOST_INDICES = 1_000_000
@@ -22,16 +23,31 @@ def is_loadable(probe: object) -> bool:
     return isinstance(probe, DataLoader | Dataset) or (indexed and not is_array)
 
 
-def sampled_batches(probe: Any, size: int) -> list[Any]:
+def sampled_batches(probe: Any, size: int, name: str) -> list[Any]:
     """Batches as the loader would collate them, with at least `size` samples if it has so many."""
     loader = probe if isinstance(probe, DataLoader) else DataLoader(probe, batch_size=size)
-    batches, count = [], 0
-    with forked_generators():
-        for batch in _batches(loader, size):
-            batches.append(batch)
-            count += next(map(len, tensors_of(batch).values()), size)
-            if count >= size:
-                break
+    parts = [loader.dataset, loader.sampler, loader.batch_sampler, loader.collate_fn]
+    snapshot = Snapshot.of_all_behind(parts)
+
+    def fetched(count: int) -> list[Any]:
+        batches = []
+        with forked_generators(), snapshot.revisited():
+            for batch in _batches(loader, size):
+                # At once, since a loader may fill the same tensors again.
+                batches.append(copy_of(batch))
+                if (count := count - next(map(len, tensors_of(batch).values()), size)) <= 0:
+                    break
+        return batches
+
+    batches = fetched(size)
+    may_run_out = isinstance(loader.dataset, IterableDataset) and snapshot.holds_an_iterator
+    if may_run_out and checksum(tensors_of(batches[:1]).values()) != checksum(
+        tensors_of(fetched(1)).values()
+    ):
+        raise ValueError(
+            f"`{name}` is a stream that does not start again, so reading it takes rows away from "
+            "whatever else reads it. Pass a batch of it, or a data set of its own."
+        )
     return batches
 
 
@@ -53,13 +69,9 @@ def _batches(loader: DataLoader[Any], size: int) -> Iterator[Any]:
 def _sampled_indices(loader: DataLoader[Any], size: int) -> list[Any]:
     """A fixed random sample of what the loader serves, since a data set may be sorted by class."""
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    with ExitStack() as stack:
-        for holder in (sampler, getattr(sampler, "sampler", None)):
-            if (generator := getattr(holder, "generator", None)) is not None:
-                stack.callback(generator.set_state, generator.get_state())
-        if loader.batch_sampler is None:
-            return list(islice(sampler, size))
-        served = islice(chain.from_iterable(sampler), _MOST_INDICES)
-        indices = sorted({i.item() if isinstance(i, Tensor) else i for i in served})
+    if loader.batch_sampler is None:
+        return list(islice(sampler, size))
+    served = islice(chain.from_iterable(sampler), _MOST_INDICES)
+    indices = sorted({i.item() if isinstance(i, Tensor) else i for i in served})
     chosen = torch.randperm(len(indices), generator=torch.Generator().manual_seed(0))[:size]
     return [indices[position] for position in sorted(chosen.tolist())]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nhl_lightning._compat import autograd
 from nhl_lightning._compat.autograd import GradNode, SavedLoss
-from nhl_lightning.capture.taps import Heard
+from nhl_lightning.capture.calls import RecordedCall
 from nhl_lightning.quantities.targets import IGNORED
 
 
@@ -31,11 +31,13 @@ class Losses:
     def __init__(self) -> None:
         #: The sequence numbers of the nodes that use each leaf.
         self.uses: dict[Tensor, list[int]] = defaultdict(list)
-        self.targets: dict[Heard, list[LossTargets]] = defaultdict(list)
+        self.targets: dict[RecordedCall, list[LossTargets]] = defaultdict(list)
+        #: The class labels of all losses, whatever their predictions came from.
+        self.everywhere: list[LossTargets] = []
         self._numbers: list[int] = []
 
     @torch.no_grad()
-    def add(self, loss: Tensor, calls: Sequence[Heard]) -> None:
+    def add(self, loss: Tensor, calls: Sequence[RecordedCall]) -> None:
         nodes = sorted(_walk([loss.grad_fn]), key=autograd.sequence_number)
         self._numbers = sorted([*self._numbers, *map(autograd.sequence_number, nodes)])
         for node in nodes:
@@ -45,21 +47,23 @@ class Losses:
             if (saved := autograd.saved_loss(node)) is not None:
                 self._add_targets(node, saved, calls)
 
-    def reach(self, call: Heard) -> bool:
+    def reach(self, call: RecordedCall) -> bool:
         """Whether a loss depends on a call."""
         return _overlap(self._numbers, call.nodes)
 
-    def _add_targets(self, node: GradNode, saved: SavedLoss, calls: Sequence[Heard]) -> None:
+    def _add_targets(self, node: GradNode, saved: SavedLoss, calls: Sequence[RecordedCall]) -> None:
         edges = node.next_functions[: 1 if saved.takes_classes else 2]
         # As in `mse_loss(y, prediction)`, the predictions may come second.
         for side, edge in enumerate(edges):
             before = sorted(map(autograd.sequence_number, _walk([edge[0]])))
             users = [c for c in calls if c.arguments is not None and _overlap(before, c.nodes)]
             values = saved.predictions if side else saved.targets
-            if not users or not values.ndim:
-                continue
             if saved.ignore_index is not None:
                 values = values.masked_fill(values == saved.ignore_index, IGNORED)
+            if saved.takes_classes and values.ndim:
+                self.everywhere.append(LossTargets(values.clone(), False, saved.ignore_index))
+            if not users or not values.ndim:
+                continue
             traced = dict(_traced(edge, saved, values, users))
             for call in users:
                 found = traced.get(call)
@@ -93,8 +97,8 @@ def _overlap(ordered: list[int], numbers: range) -> bool:
 
 
 def _traced(
-    edge: tuple[GradNode, int], saved: SavedLoss, values: Tensor, calls: list[Heard]
-) -> Iterator[tuple[Heard, Tensor]]:
+    edge: tuple[GradNode, int], saved: SavedLoss, values: Tensor, calls: list[RecordedCall]
+) -> Iterator[tuple[RecordedCall, Tensor]]:
     """Send each target's number back along the graph, to see which output it was compared with.
 
     So slices, flattening and masks between a model and its loss pair no row with a wrong target.

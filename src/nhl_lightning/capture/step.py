@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -17,10 +18,11 @@ from nhl_lightning.capture.batches import (
     usual_inputs,
     usual_targets,
 )
+from nhl_lightning.capture.calls import CallRecorder, RecordedCall
 from nhl_lightning.capture.labels import Labels
 from nhl_lightning.capture.losses import Losses, leaves_before
-from nhl_lightning.capture.taps import Heard, Taps
 from nhl_lightning.probe.call import MAX_ROWS, Call, parameter_names
+from nhl_lightning.probe.fingerprints import fingerprints
 from nhl_lightning.probe.modules import may_be_deep
 from nhl_lightning.probe.probe import Batch
 from nhl_lightning.tracker import paths
@@ -28,6 +30,7 @@ from nhl_lightning.tracker.subject import named_parameters
 
 #: Every node of a step that could not be listened to.
 _ALL_NODES = range(2**63)
+_FEW_ROWS = 5
 
 
 class Example(NamedTuple):
@@ -39,6 +42,8 @@ class Example(NamedTuple):
     #: The batch's.
     tensors: Mapping[Path, Tensor]
     labels: Labels
+    #: Whether the step was not seen to make it, and it is `forward` on the batch's inputs.
+    is_assumed: bool
 
     @property
     def batch(self) -> Batch:
@@ -58,95 +63,124 @@ class Step:
         batch: Any,
         chosen: Tensor | None,
     ) -> None:
-        """`wanted` limits it to one path. Optimizers hold `held`, and `target=` picked `chosen`."""
-        self._root, self._chosen = root, chosen
-        self._weights = {name: p for name, p in named_parameters(root).items() if p in held}
+        """`wanted` limits it to one path, and `target=` picked `chosen`. Optimizers hold `held`,
+        which is empty for a validation step."""
+        self._root, self.chosen = root, chosen
+        self._all = named_parameters(root)
+        self._weights = {name: p for name, p in self._all.items() if p in held}
         #: A copy, so that changes in place show like any others.
         self.tensors = {path: tensor.clone() for path, tensor in tensors_of(batch).items()}
-        self.taps = Taps(
+        points = (
             (path, module, name)
             for path, module, name in paths.entry_points(root)
             if (plain_name(wanted) in (path, f"{path}.{name}") if wanted else may_be_deep(module))
         )
+        self.recorder = CallRecorder(points, inner=bool(held))
         self._losses = Losses()
         self._with_gradients: set[str] = set()
         #: Gradients from before the step, which a teacher may still have.
-        self._stale = {} if wanted else {name: p.grad for name, p in self._weights.items()}
+        self._stale = {name: p.grad for name, p in self._all.items() if not wanted or p not in held}
         #: Stands for the model's own `forward`, where the step was not heard to call it.
-        self._whole = Heard("forward", nodes=_ALL_NODES, arguments=self._usual_call())
+        self._whole = RecordedCall("forward", nodes=_ALL_NODES, arguments=self._usual_call())
 
     def add_loss(self, loss: Tensor) -> None:
-        self._losses.add(loss, [*self.taps.heard, self._whole])
+        self._losses.add(loss, [*self.recorder.calls, self._whole])
 
     def note_gradients(self) -> None:
         """They tell the trained weights that a graph hides, as sharding and checkpointing do."""
-        present = ((name, p.grad) for name, p in self._weights.items() if p.grad is not None)
+        present = ((name, p.grad) for name, p in self._all.items() if p.grad is not None)
         self._with_gradients |= {n for n, grad in present if grad is not self._stale.get(n)}
 
     def note_changes(self, start: dict[str, Any]) -> None:
         """The last resort, for a step that shows neither its loss nor any gradient."""
-        if not self._with_gradients and not self._losses.uses:
+        if self._with_gradients.isdisjoint(self._weights) and not self._losses.uses:
             now = self._weights.items()
             self._with_gradients = {n for n, p in now if n in start and not p.equal(start[n].to(p))}
 
     @cached_property
     def trained(self) -> list[str]:
         """The names of the weights that the loss's gradient reaches and an optimizer holds."""
-        reached = self._losses.uses
-        return [n for n, p in self._weights.items() if p in reached or n in self._with_gradients]
+        return [name for name in self._weights if self._is_reached(name)]
 
-    def candidates(self, named: bool) -> list[Heard]:
+    @property
+    def unheld(self) -> list[str]:
+        """The names of those that it reaches and no optimizer holds."""
+        return [name for name in self._all if name not in self._weights and self._is_reached(name)]
+
+    def candidates(self, named: bool) -> list[RecordedCall]:
         """One call for each path, the one with most trained weights first.
 
         Unless the path was `named`, those with none are left out.
         """
-        ranks = {heard: self._rank(heard) for heard in self.taps.heard}
-        best: dict[str, Heard] = {}
-        for heard in sorted(ranks, key=ranks.__getitem__, reverse=True):
+        sizes = {recorded: self._size(recorded) for recorded in self.recorder.calls}
+        # A call whose derivative the loss takes uses some of its weights only afterwards.
+        largest = {call.path: size for call, size in sorted(sizes.items(), key=itemgetter(1))}
+        ranks = {
+            c: (largest[c.path] * bool(size), *self._rank(c), size) for c, size in sizes.items()
+        }
+        best: dict[str, RecordedCall] = {}
+        for recorded in sorted(ranks, key=ranks.__getitem__, reverse=True):
             # A method that returns a loss is usually the step itself, with its noise and teachers.
-            if named or (ranks[heard][0] and (heard.outputs or heard.is_forward)):
-                best.setdefault(heard.path, heard)
+            if named or (ranks[recorded][0] and (recorded.outputs or recorded.is_forward)):
+                best.setdefault(recorded.path, recorded)
         return list(best.values())
 
     @property
     def batch_size(self) -> int:
         return next(map(len, self.tensors.values()), 0) or MAX_ROWS
 
-    def unheard(self) -> list[Heard]:
+    def unheard(self) -> list[RecordedCall]:
         """The model's own `forward` on the batch, if it has one that the step did not call."""
-        is_heard = any(heard.path == "forward" for heard in self.taps.heard)
+        is_heard = any(recorded.path == "forward" for recorded in self.recorder.calls)
         return [] if is_heard or self._whole.arguments is None else [self._whole]
 
-    def in_front(self, heard: Heard) -> list[str]:
+    def in_front(self, recorded: RecordedCall) -> list[str]:
         """The trained weights that a call's arguments depend on."""
-        leaves = leaves_before(heard.upstream)
+        leaves = leaves_before(recorded.upstream)
         return [name for name in self.trained if self._weights[name] in leaves]
 
-    def example(self, heard: Heard, has_target: bool) -> Example | None:
+    def example(self, recorded: RecordedCall, has_target: bool) -> Example | None:
         """None if the call's arguments were not kept. `has_target` says that `target=` is given."""
-        if (call := heard.call()) is None:
+        if (call := recorded.call()) is None:
             return None
         leaves = enumerate(zip(call.leaves, call.per_sample, strict=True))
         tensors = {i: leaf for i, (leaf, flag) in leaves if flag and isinstance(leaf, Tensor)}
         sources = {index: source_of(leaf, self.tensors) for index, leaf in tensors.items()}
-        found = labels.from_losses(self._losses.targets[heard], self.tensors, call.samples)
-        if has_target:
-            found = labels.from_target(self._chosen, found, call.samples)
-        elif found is None:
-            outputs = heard.shapes[0].numel() // call.samples if heard.shapes else 0
+        found = self._labels(recorded, call, has_target)
+        if found is None:
+            outputs = recorded.shapes[0].numel() // call.samples if recorded.shapes else 0
             inputs = self._inputs(tensors.values(), sources.values())
             found = labels.from_batch(
-                self.tensors, inputs, call.samples, outputs, self._teachers(heard)
+                self.tensors, inputs, call.samples, outputs, self._teachers(recorded)
             )
-        if not all(parameter.is_cpu for parameter in self._root.parameters()):
-            on_host = (i for i, v in enumerate(call.leaves) if isinstance(v, Tensor) and v.is_cpu)
-            call = replace(call, on_host=tuple(on_host))
-        return Example(call, sources, self.tensors, found)
+        return Example(self.placed(call), sources, self.tensors, found, recorded is self._whole)
 
-    def _teachers(self, heard: Heard) -> list[str]:
+    def placed(self, call: Call) -> Call:
+        """Knowing which of its tensors the step left on the host."""
+        if all(parameter.is_cpu for parameter in self._all.values()):
+            return call
+        on_host = (i for i, v in enumerate(call.leaves) if isinstance(v, Tensor) and v.is_cpu)
+        return replace(call, on_host=tuple(on_host))
+
+    def _labels(self, recorded: RecordedCall, call: Call, has_target: bool) -> Labels | None:
+        """None where neither a loss nor `target=` says what they are."""
+        shown = self._losses.targets[recorded]
+        true = [loss for loss in shown if not labels.lists_places(loss, self.tensors)]
+        found = labels.from_losses(true, self.tensors, call.samples)
+        if has_target:
+            return labels.from_target(self.chosen, found, call, self.tensors)
+        found = found or labels.from_side_losses(
+            self._losses.everywhere, self.tensors, call.samples
+        )
+        return found or (labels.under_a_contrastive_loss() if len(true) < len(shown) else None)
+
+    def _is_reached(self, name: str) -> bool:
+        return self._all[name] in self._losses.uses or name in self._with_gradients
+
+    def _teachers(self, recorded: RecordedCall) -> list[str]:
         """The other networks that are not trained, and give outputs of the same shape."""
-        others = (o for o in self.taps.heard if o.path != heard.path and not o.outer)
-        alike = (o for o in others if o.shapes and o.shapes[:1] == heard.shapes[:1])
+        others = (o for o in self.recorder.calls if o.path != recorded.path and not o.outer)
+        alike = (o for o in others if o.shapes and o.shapes[:1] == recorded.shapes[:1])
         return list(dict.fromkeys(other.path for other in alike if not self._size(other)))
 
     def _inputs(self, tensors: Iterable[Tensor], sources: Iterable[Source | None]) -> set[Path]:
@@ -173,27 +207,37 @@ class Step:
             else Call.of((self.tensors[path],), {})
         )
 
-    def _rank(self, heard: Heard) -> tuple[int, ...]:
-        shown = self._losses.targets[heard]
+    def _rank(self, recorded: RecordedCall) -> tuple[int, ...]:
+        shown = self._losses.targets[recorded]
         return (
-            self._size(heard),
-            heard.arguments is not None,
-            bool(heard.outputs),
-            self._losses.reach(heard),
-            bool(heard.nodes),
-            not heard.is_transformed,
-            -len(heard.outer),
+            recorded.arguments is not None,
+            bool(recorded.outputs),
+            self._losses.reach(recorded),
+            bool(recorded.nodes),
+            not recorded.is_transformed,
+            -len(recorded.outer),
+            # A physics-informed step also calls the network on a few points of the boundary.
+            min(distinct := self._distinct_rows(recorded), _FEW_ROWS),
+            any(source_of(targets.values, self.tensors) is not None for targets in shown),
+            distinct,
             any(targets.is_traced for targets in shown),
             bool(shown),
         )
 
-    def _size(self, heard: Heard) -> int:
+    def _distinct_rows(self, recorded: RecordedCall) -> int:
+        """They are counted only where the step has several calls of one path to choose from."""
+        has_rival = sum(other.path == recorded.path for other in self.recorder.calls) > 1
+        if recorded.arguments is None or not has_rival:
+            return _FEW_ROWS
+        return len(fingerprints(recorded.arguments.tensors).cpu().unique())
+
+    def _size(self, recorded: RecordedCall) -> int:
         """How many trained weights a call has."""
-        uses, owner = self._losses.uses, paths.owner_of(self._root, heard.path)
+        uses, owner = self._losses.uses, paths.owner_of(self._root, recorded.path)
         size = 0
         for name in self.trained:
             if (weight := self._weights[name]) in uses:
-                size += weight.numel() * any(number in heard.nodes for number in uses[weight])
+                size += weight.numel() * any(number in recorded.nodes for number in uses[weight])
             else:
                 size += weight.numel() * paths.is_within(name, owner)
         return size

@@ -14,7 +14,6 @@ from nhl_lightning._compat.dispatch import pytree
 from nhl_lightning._compat.trainer import Callback
 from nhl_lightning.callbacks import NHLMonitor
 from nhl_lightning.experiments.survey import Motion, Survey
-from nhl_lightning.probe.probe import Probe
 from nhl_lightning.rates.layout import Layout, read_layout
 from nhl_lightning.results import Results
 from nhl_lightning.tracker import paths
@@ -53,15 +52,9 @@ def run_trial(
     diverged = guard.diverged or bool(monitor.results.latest.not_finite)
     motion.rewind(model)
     with paths.muted(model):
-        layout = read_layout(paths.resolve(model, path), _probe_of(monitor).chunks[0])
+        layout = read_layout(paths.resolve(model, path), monitor.run.found.probe.chunks[0])
     survey = motion.survey(model, layout, base or layout)
     return Trial(monitor.results, path, diverged, survey), layout
-
-
-def _probe_of(monitor: NHLMonitor) -> Probe:
-    probe = monitor._store.state.probe
-    assert probe is not None
-    return probe
 
 
 class _StepCounter(Callback):

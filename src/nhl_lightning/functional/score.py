@@ -77,5 +77,5 @@ def row_errors(
     guess = wanted - inverse @ wanted / inverse.diagonal()[:, None] * ((rows - 1) / rows)
     # One fitted factor stands in for a search over ridges, and keeps the score from going below 0.
     gain = ((guess * wanted).sum() / guess.square().sum().clamp_min(tiny)).clamp(0, 2)
-    errors = (wanted - gain * centred.varies * guess).square().sum(1)
+    errors: Tensor = (wanted - gain * centred.varies * guess).square().sum(1)
     return errors.where(centred.varies | (centred.trace == 0), torch.nan)

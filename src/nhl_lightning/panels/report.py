@@ -6,8 +6,8 @@ from html import escape
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from nhl_lightning.panels.overview import layer_bars
 from nhl_lightning.panels.summary import summary
+from nhl_lightning.panels.verdicts import verdicts_card
 from nhl_lightning.results import Results
 from nhl_lightning.results.markdown import as_html, embedded, rendered
 
@@ -70,7 +70,7 @@ def write_files(files: Mapping[str, bytes | None], folder: Path) -> list[Path]:
 
 def _pictures(results: Results, dpi: int) -> dict[str, bytes]:
     history, pictures = results.history, {}
-    if (card := layer_bars(results)) is not None:
+    if (card := verdicts_card(results)) is not None:
         card.save(png := io.BytesIO(), "PNG")
         pictures["layers.png"] = png.getvalue()
     if history.tags:

@@ -1,21 +1,29 @@
-"""The text summary: what is watched, the verdicts, start against end, and what was left out."""
+"""The text summary: the diagnosis, what is watched, the verdicts, and start against end."""
 
+import math
+import re
 from collections import defaultdict
 
 from nhl_lightning.ladder.ladder import number_of
 from nhl_lightning.results import Results, verdicts
-from nhl_lightning.results.markdown import bullets, literal, number, table
+from nhl_lightning.results.diagnosis import diagnosis_of, scores_in_words
+from nhl_lightning.results.evidence import LayerEvidence
+from nhl_lightning.results.markdown import bullets, listed, literal, number, table
 from nhl_lightning.results.results import Setup
-from nhl_lightning.results.scales import LAZY_BELOW, LEARNING_FROM
 
 _SENTENCES = {
-    verdicts.LEARNING: "is **learning features**: they have changed by {change}.",
-    verdicts.BETWEEN: "is **in between**: its features have changed by {change}.",
-    verdicts.LAZY: "is **lazy**: its features have changed by only {change}.",
-    verdicts.FROZEN: "is **frozen**: its own weights have not moved at all.",
-    verdicts.DIVERGED: "has **diverged**: its values have blown up.",
-    verdicts.UNDEFINED: "is **undefined**: its features do not vary now, or did not at the start.",
+    verdicts.LEARNING: "is **learning features**",
+    verdicts.MEMORISING: "is **memorising**",
+    verdicts.WORSE: "is **getting worse**",
+    verdicts.NO_GAIN: "has **moved without gain**",
+    verdicts.MOVED: "has **moved**",
+    verdicts.LAZY: "is **lazy**",
+    verdicts.FROZEN: "is **frozen**: its own weights have not moved at all",
+    verdicts.DIVERGED: "has **diverged**: its values have blown up",
+    verdicts.UNDEFINED: "is **undefined**: its features do not vary now, or did not at the start",
 }
+#: With more layers, the verdicts go into the table of numbers, and like layers share a row.
+_MOST_LISTED = 8
 _TOTALS = {
     "complexity/upper": "NHL complexity, upper bound",
     "bracket/balanced": "Balanced upper bound",
@@ -31,8 +39,22 @@ def summary(results: Results) -> str:
     """Markdown. Empty until there is something to say."""
     if not results.setup.watched:
         return "\n\n".join(_notices(results))
-    sections = (_opening, _verdicts, _layers, _numbers, _start, _left_out, _cost, _notices)
+    sections = (
+        _diagnosis,
+        _opening,
+        _verdicts,
+        _layers,
+        _numbers,
+        _start,
+        _left_out,
+        _cost,
+        _notices,
+    )
     return "\n\n".join(text for section in sections for text in section(results) if text)
+
+
+def _diagnosis(results: Results) -> list[str]:
+    return ["#### Diagnosis", text] if (text := diagnosis_of(results)) else []
 
 
 def _opening(results: Results) -> list[str]:
@@ -48,23 +70,32 @@ def _opening(results: Results) -> list[str]:
 
 
 def _verdicts(results: Results) -> list[str]:
-    words, last = verdicts.verdicts_of(results), results.last
+    words, evidence, setup = verdicts.verdicts_of(results), results.evidence, results.setup
     if not words:
         return []
-    names = results.setup.names
-    lines = []
-    for part, word in words.items():
-        subject = literal(part)
-        if (layer := number_of(part)) is not None:
-            subject = f"Layer {layer}" + f" ({literal(names.get(part))})" * bool(names.get(part))
-        change = number(last[f"feature_change/{part}"])
-        lines.append(f"{subject} {_SENTENCES[word].format(change=change)}")
+    if len(words) <= _MOST_LISTED:
+        lines = [
+            _sentence(setup.called([p]), word, evidence.layers[p]) for p, word in words.items()
+        ]
+    else:
+        by_word = {word: [p for p in words if words[p] == word] for word in words.values()}
+        lines = [f"**{word}**: {setup.called(parts, 6)}." for word, parts in by_word.items()]
     scale = (
-        "Feature change runs from 0, for the features at the start, to 1, for unrelated ones. "
-        f"Below {LAZY_BELOW} is lazy, and from {LEARNING_FROM} on is learning. One run at one "
-        "width is weaker evidence than `width_sweep`, which also says what to change."
+        "A score is the share of the targets that a layer's features explain. Feature change runs "
+        "from 0, for the features at the start, to 1, for unrelated ones."
     )
-    return [f"#### Verdicts at step {results.history.last_step}", bullets(lines), scale]
+    if evidence.no_held_out:
+        scale += f" Only held-out scores show whether a change has helped. {evidence.no_held_out}"
+    return [f"#### Verdicts at step {evidence.step}", bullets(lines), scale]
+
+
+def _sentence(subject: str, word: str, layer: LayerEvidence) -> str:
+    opening = f"{subject[0].upper()}{subject[1:]} {_SENTENCES[word]}"
+    if ":" in _SENTENCES[word]:
+        return f"{opening}."
+    scores = scores_in_words(layer)
+    change = f"its features have changed by {number(layer.change)}"
+    return f"{opening}: {change}{f', and its score went {scores}' if scores else ''}."
 
 
 def _layers(results: Results) -> list[str]:
@@ -93,12 +124,34 @@ def _layers(results: Results) -> list[str]:
         for row in setup.weights
     ]
     header = ["Layer", "Inputs → width", "Name", "Scale", "Activation", setup.rate_heading]
+    if len(features) + len(weights) > 2 * _MOST_LISTED:
+        features, weights = _merged(features), _merged(weights)
     return [
         "#### Layers" if features or weights else "",
         table(["Layer", "Width", "Name", "Features"], features) if features else "",
         table(header, weights) if weights else "",
         bullets(setup.notes),
     ]
+
+
+def _merged(rows: list[list[str]]) -> list[list[str]]:
+    """One row for those that differ only in their numbers and those of their blocks."""
+    groups: dict[tuple[str, ...], list[list[str]]] = defaultdict(list)
+    for row in rows:
+        layer, size, name, *rest = row
+        groups[(_starred(layer), size, _starred(name), *rest)].append(row)
+    merged = []
+    for (layer, *rest), own in groups.items():
+        numbers = [row[0] for row in own] if layer == "*" else []
+        label = ", ".join(numbers) if numbers else f"{layer} ({len(own)})"
+        if len(numbers) > 3 and int(numbers[-1]) - int(numbers[0]) == len(numbers) - 1:
+            label = f"{numbers[0]} to {numbers[-1]}"
+        merged.append([label, *rest] if len(own) > 1 else own[0])
+    return merged
+
+
+def _starred(cell: str) -> str:
+    return re.sub(r"(?<!\w)\d+(?!\w)", "*", cell)
 
 
 def _numbers(results: Results) -> list[str]:
@@ -111,9 +164,15 @@ def _numbers(results: Results) -> list[str]:
         ends = [first, last] if has_moved and tag in first else [last]
         return " → ".join(number(point[tag]) for point in ends) if tag in last else ""
 
+    # A shallow model's sentences have the verdicts and the scores.
+    words = verdicts.verdicts_of(results) if results.evidence.step == end else {}
+    words = words if len(words) > _MOST_LISTED else {}
+    parts, notes = _without_steady_weights(_parts(results.setup, last), results)
     rows = [
         [
             _cell(part),
+            words.get(part, ""),
+            *(change(f"{q}/{part}") if words else "" for q in ("score", "score_held_out")),
             change(f"alignment/{part}"),
             number(chance.get(part)),
             *(
@@ -123,12 +182,13 @@ def _numbers(results: Results) -> list[str]:
             *(change(f"{q}/{part}") for q in ("participation_ratio", "group_norm", "contraction")),
             *(number(last.get(f"update/{side}_{part}")) for side in ("own", "inherited")),
         ]
-        for part in _parts(results.setup, last)
+        for part in parts
     ]
-    header = ["Layer", "Alignment", "By chance", "Feature change", "Drift", "Kernel change"]
-    header += ["Participation ratio", "Group norm", "Contraction", "Own update", "Inherited"]
+    header = ["Layer", "Verdict", "Score", "Held-out score", "Alignment", "By chance"]
+    header += ["Feature change", "Drift", "Kernel change", "Participation ratio", "Group norm"]
+    header += ["Contraction", "Own update", "Inherited"]
     rows = [row for row in rows if any(row[1:])]
-    notes = [f"{label}: {change(tag)}." for tag, label in _TOTALS.items() if tag in last]
+    notes += [f"{label}: {change(tag)}." for tag, label in _TOTALS.items() if tag in last]
     if last.get("complexity/upper") == float("inf") and "complexity/log10_upper" in last:
         notes.append(f"Its logarithm to base 10: {change('complexity/log10_upper')}.")
     if chance:
@@ -140,6 +200,23 @@ def _numbers(results: Results) -> list[str]:
         table(header, rows) if rows else "",
         bullets(notes),
     ]
+
+
+def _without_steady_weights(parts: list[str], results: Results) -> tuple[list[str], list[str]]:
+    """Of many weight layers with only a norm to show, those whose norm changed most, and a note."""
+    first, last, sets = results.first, results.last, {r.part for r in results.setup.feature_sets}
+    norms = {p: f"group_norm/{p}" for p in parts if p not in sets and f"update/own_{p}" not in last}
+    changes = {
+        part: abs(last[tag] / first[tag] - 1)
+        for part, tag in norms.items()
+        if first.get(tag) and math.isfinite(last.get(tag, math.nan))
+    }
+    if len(changes) <= _MOST_LISTED:
+        return parts, []
+    ranked = sorted(changes, key=changes.__getitem__, reverse=True)
+    steady = [part for rank, part in enumerate(ranked) if rank >= 4 or changes[part] < 0.01]
+    note = f"The group norms of {len(steady)} more weight layers changed by at most"
+    return [p for p in parts if p not in steady], [f"{note} {changes[steady[0]]:.2%}."]
 
 
 def _parts(setup: Setup, numbers: dict[str, float]) -> list[str]:
@@ -161,8 +238,8 @@ def _start(results: Results) -> list[str]:
 def _left_out(results: Results) -> list[str]:
     by_reason = defaultdict(list)
     for name, reason in results.latest.left_out.items():
-        by_reason[reason].append(literal(name))
-    items = [f"{', '.join(names)}: {reason}." for reason, names in by_reason.items()]
+        by_reason[reason].append(name)
+    items = [f"{listed(names, _MOST_LISTED)}: {reason}." for reason, names in by_reason.items()]
     return ["#### Left out", bullets(items) or "Nothing."] if results.setup.rows else []
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from PIL.Image import Image
 
 from nhl_lightning._compat.tensorboard import add_png, add_scalars, unaltered_writer
-from nhl_lightning.results.markdown import literal
+from nhl_lightning.results.markdown import for_tensorboard, literal
 from nhl_lightning.results.notices import Notices
 from nhl_lightning.results.sketches import Histogram
 
@@ -33,8 +33,10 @@ class Writer:
         kinds = ("SummaryWriter", "TensorBoardLogger", "WandbLogger", "MLFlowLogger")
         return any(_is_a(logger, kind) for logger in self._loggers for kind in kinds)
 
-    def scalars(self, numbers: Mapping[str, float], step: int, notices: Notices) -> None:
-        self._to_each(lambda logger: _write_scalars(logger, numbers, step), notices)
+    def scalars(self, name: str, numbers: Mapping[str, float], step: int, notices: Notices) -> None:
+        """`numbers` are by "quantity/part"."""
+        tagged = {f"{name}_{tag}": value for tag, value in numbers.items()}
+        self._to_each(lambda logger: _write_scalars(logger, tagged, step), notices)
 
     def panels(self, panels: Mapping[str, Panel], step: int, notices: Notices) -> None:
         self._to_each(lambda logger: _write_panels(logger, panels, step), notices)
@@ -96,7 +98,7 @@ def _flush(logger: Any) -> None:
 
 def _to_tensorboard(writer: Any, tag: str, panel: Panel, step: int) -> None:
     if isinstance(panel, str):
-        writer.add_text(tag, panel, step)
+        writer.add_text(tag, for_tensorboard(panel), step)
     elif isinstance(panel, Histogram):
         edges, counts, total, total_of_squares = panel
         moments = edges[0], edges[-1], counts.sum(), total, total_of_squares

@@ -67,7 +67,7 @@ class Snapshot:
             id(held): (held, _contents(held)) for held in (state, *registries, *built_in)
         }
         # Assigning to `.data`, as weight constraints do, is no op that a tape would see.
-        stored = (tensor for registry in registries for _, tensor in registry.items())
+        stored = (t for registry in registries for _, t in registry.items() if t is not None)
         self._data |= {t: t.data for t in stored if type(t) in (Tensor, nn.Parameter)}
         for name in state.keys() - BUILT_IN:
             self._add(state[name], partial(_is_plain, home))
@@ -159,8 +159,10 @@ def _generator_state(generator: Any) -> Any:
 def _refill(holder: Any, contents: Any) -> None:
     if isinstance(holder, np.random.Generator):
         holder.bit_generator.state = contents[0]
-    elif isinstance(holder, _GENERATORS):
-        (holder.setstate if isinstance(holder, random.Random) else holder.set_state)(contents[0])
+    elif isinstance(holder, random.Random):
+        holder.setstate(contents[0])
+    elif isinstance(holder, torch.Generator | np.random.RandomState):
+        holder.set_state(contents[0])
     elif not isinstance(holder, _CONTAINERS):
         for name, tensor in contents.items():
             if holder[name] is not tensor:

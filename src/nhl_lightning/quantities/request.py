@@ -23,6 +23,7 @@ class Request:
     p: float = 2.0
     layers: tuple[int | str, ...] | None = None
     bias_lr: float | None = None
+    keeps_kernels: bool = False
 
     def __post_init__(self) -> None:
         check_p(self.p)
@@ -37,7 +38,11 @@ class Request:
 
     @property
     def wants_targets(self) -> bool:
-        return self.wants("alignment", "alignment_debiased", "spectrum", "tangent")
+        return self.wants("alignment", "alignment_debiased", "score", "spectrum", "tangent")
+
+    @property
+    def wants_held_out(self) -> bool:
+        return self.wants("score_held_out", "alignment_held_out")
 
     def wants(self, *names: str) -> bool:
         return any(name in self.quantities for name in names)

@@ -177,7 +177,7 @@ def _contraction(context: Context) -> Parts:
 
 @dataclass(frozen=True)
 class Quantity:
-    #: None for a panel with no scalars.
+    #: None for a panel, and for the scores, which a run takes at some of its steps.
     scalars: Callable[[Context], Parts] | None
     default: bool = True
 
@@ -193,6 +193,9 @@ TABLE = {
     "alignment_debiased": Quantity(_alignment_debiased),
     "kernel_scale": Quantity(_kernel_scale),
     "participation_ratio": Quantity(_participation_ratio),
+    "score": Quantity(None),
+    "score_held_out": Quantity(None),
+    "alignment_held_out": Quantity(None),
     "kernel": Quantity(None),
     "preactivation": Quantity(None),
     "summary": Quantity(None),

@@ -21,10 +21,10 @@ class NHLWarning(UserWarning):
 
 
 class Notices:
-    """Those given so far. `speaker` starts each warning."""
+    """Those given so far. `speaker` starts each warning, and without one there are none."""
 
     def __init__(self, speaker: str, given: Mapping[str, str] | None = None) -> None:
-        self._speaker, self._texts = speaker, dict(given or {})
+        self.speaker, self._texts = speaker, dict(given or {})
 
     def __iter__(self) -> Iterator[Notice]:
         return map(Notice._make, self._texts.items())
@@ -36,7 +36,11 @@ class Notices:
         """Warn, and keep the text for the summary. `again` replaces an earlier one of its kind."""
         if again or kind not in self._texts:
             self._texts[kind] = text
-            warnings.warn(NHLWarning(f"{self._speaker}: {text}", kind), stacklevel=2)
+            if self.speaker:
+                warnings.warn(NHLWarning(f"{self.speaker}: {text}", kind), stacklevel=2)
+
+    def withdraw(self, kind: str) -> None:
+        self._texts.pop(kind, None)
 
     def give_all(self, texts: Mapping[str, str]) -> None:
         for kind, text in texts.items():

@@ -2,9 +2,6 @@
 
 from typing import NamedTuple
 
-#: A feature change below the first is lazy; from the second on, the layer learns features.
-LAZY_BELOW, LEARNING_FROM = 0.2, 0.4
-
 
 class Scale(NamedTuple):
     question: str

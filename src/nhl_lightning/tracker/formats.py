@@ -1,202 +1,211 @@
-"""A `State` in a checkpoint: host tensors and builtins, which load with `weights_only=True`."""
+"""A run as host tensors and builtins, which load with `weights_only=True`.
 
-import zlib
-from collections import namedtuple
-from collections.abc import Iterable, Mapping
+The *pieces* are its parts that hold the user's data, or values computed on it. The saved form
+always lists their digests, and holds the pieces themselves only on request.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
-from functools import cache
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from nhl_lightning.ladder import Link, WeightLayer
 from nhl_lightning.ladder.ladder import Layer, number_of, numbered_part
-from nhl_lightning.probe.call import Call
-from nhl_lightning.probe.probe import Batch, Probe
 from nhl_lightning.quantities.baseline import Baseline
 from nhl_lightning.results import Results
-from nhl_lightning.results.markdown import literal
-from nhl_lightning.results.results import Latest
-from nhl_lightning.tracker.state import State
+from nhl_lightning.tracker.held_out import HeldOut
+from nhl_lightning.tracker.migrations import VERSION, upgraded
+from nhl_lightning.tracker.phases import Filling, Measuring, Phase, Searching, Watched
+from nhl_lightning.tracker.saved_probes import (
+    UnsavableError,
+    host_copy,
+    plain,
+    restored_probe,
+    saved_probe,
+)
+from nhl_lightning.tracker.start import Start
 from nhl_lightning.tracker.subject import Training
 from nhl_lightning.tracker.weights import StartingWeights
 
-#: Raise this with any change to the saved form, and convert the older forms in `upgraded`.
-VERSION = 2
+Form = dict[str, Any]
+#: From a piece's name and digest to its form, or to None if it is nowhere to be found.
+Finder = Callable[[str, str], Form | None]
 
-_PLAIN = ("path", "wanted", "full", "picture_step", "step", "arguments")
-_SAMPLING = ("rows", "batch_size", "mask", "first_rows")
+_OWN = ("step", "picture_step", "arguments")
+_KERNELS = "kernels-"
+#: No piece is ever changed, so each is hashed once.
+_DIGESTS = WeakIdKeyDictionary()
 
 
-def saved(state: State, *, with_probe: bool = True) -> dict[str, Any]:
-    """A copy. Without the probe it also lacks all starting values, and keeps the results."""
-    if not with_probe:
-        state = State(state.results, step=state.step)
-    form = {"version": VERSION, **state.results.saved(), **_saved_probe(state.probe)}
-    form |= {key: deepcopy(getattr(state, key)) for key in _PLAIN}
-    form["training"] = deepcopy(state.training._asdict())
-    weights, unmoved = state.start_weights, state.unmoved
-    form["start_weights"] = weights and {name: _copy(v) for name, v in weights.values.items()}
-    form["unmoved"] = unmoved and {part: _copy(sums) for part, sums in unmoved.items()}
-    form["baseline"] = state.baseline and _saved_baseline(state.baseline.mapped(_copy))
+@dataclass(frozen=True)
+class Piece:
+    name: str
+    value: Any
+
+    def form(self) -> Form:
+        """A copy."""
+        if self.name.startswith(_KERNELS):
+            return {self.name: self.value}
+        return _CODECS[self.name][0](self.value)
+
+    @property
+    def digest(self) -> str:
+        """Empty if the piece holds an object that a checkpoint cannot."""
+        # A step's kernels are made together, and a tuple has no weak references.
+        key = next(iter(self.value[0].values())) if self.name.startswith(_KERNELS) else self.value
+        if key not in _DIGESTS:
+            _DIGESTS[key] = ""
+            with suppress(UnsavableError):
+                _DIGESTS[key] = digest_of(self.form())
+        return str(_DIGESTS[key])
+
+
+def pieces(results: Results, phase: Phase) -> list[Piece]:
+    values: dict[str, Any] = {"weights": phase.weights}
+    if not isinstance(phase, Searching):
+        values |= {"rows": phase.probe, "held-out": phase.held_out.probe and phase.held_out}
+        values["start"] = phase.start if isinstance(phase, Measuring) else None
+    history = results.history
+    values |= {f"{_KERNELS}{s}": (own, history.row_targets) for s, own in history.kept.items()}
+    return [Piece(name, value) for name, value in values.items() if value is not None]
+
+
+def saved(results: Results, phase: Phase, own: Form, with_data: bool) -> Form:
+    found = pieces(results, phase)
+    form: Form = {"version": VERSION, **results.saved(), **own, "path": None, "wanted": None}
+    form["pieces"] = {piece.name: piece.digest for piece in found}
+    if not isinstance(phase, Searching):
+        watched, held_out = phase.watched, phase.held_out
+        form |= vars(watched) | {"training": watched.training._asdict()}
+        form["wanted"] = phase.wanted if isinstance(phase, Filling) else None
+        form |= {"awaits_held_out": held_out.is_awaited, "no_held_out": held_out.reason}
+    form = dict(plain(form))
+    form["holds"] = [piece.name for piece in found if with_data and piece.digest]
+    for piece in found:
+        form |= piece.form() if piece.name in form["holds"] else {}
     return form
 
 
-def restored(form: Mapping[str, Any], name: str, speaker: str) -> State:
+def restored(
+    form: Mapping[str, Any], name: str, speaker: str, known: Mapping[str, Piece], find: Finder
+) -> tuple[Results, Phase, Form]:
     """Its tensors are those of `form`, and are never written to."""
     form = upgraded(form)
-    weights = form["start_weights"]
-    return State(
-        Results.from_saved(deepcopy(results_in(form)), name, speaker),
-        training=Training(**form["training"]),
-        probe=_restored_probe(form),
-        start_weights=None if weights is None else StartingWeights(weights),
-        baseline=form["baseline"] and _restored_baseline(form["baseline"]),
-        unmoved=form["unmoved"],
-        **{key: deepcopy(form[key]) for key in _PLAIN},
-    )
+    results, values = Results.from_saved(form, name, speaker), {}
+    for piece, digest in form["pieces"].items():
+        if digest and digest in known:
+            values[piece] = known[digest].value
+        elif (source := form if piece in form["holds"] else find(piece, digest)) is not None:
+            is_kernels = piece.startswith(_KERNELS)
+            values[piece] = source[piece] if is_kernels else _CODECS[piece][1](source)
+    lost = form["pieces"].keys() - values.keys()
+    own = deepcopy({key: form[key] for key in _OWN})
+    if any(not piece.startswith(_KERNELS) for piece in lost):
+        return results, Searching(loss=_LOST), own
+    for piece in filter(lambda piece: piece.startswith(_KERNELS), values):
+        step, history = int(piece.removeprefix(_KERNELS)), results.history
+        history.kept[step], history.row_targets = values[piece]
+    if lost:
+        results.notices.give("kernels", f"The files of {len(lost)} steps' kept kernels are gone.")
+    return results, _phase(form, values), own
 
 
-def results_in(form: Mapping[str, Any]) -> dict[str, Any]:
-    keys = ("history", "notices", "start_step", "setup", "latest", "seconds")
-    return {key: form[key] for key in keys}
+_LOST = "The checkpoint's probe was not saved, or its probe files are missing or damaged"
 
 
-def upgraded(form: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Any released format as the present one."""
-    if (version := form.get("version")) not in range(1, VERSION + 1):
-        raise ValueError(
-            f"The checkpoint's monitor state has format {version}, and this release reads up "
-            f"to {VERSION}. Upgrade nhl_lightning, or give the monitor another `name`."
-        )
-    return _from_format_1(form) if version == 1 else form
+def _phase(form: Mapping[str, Any], values: Form) -> Phase:
+    weights = values.get("weights")
+    if "rows" not in values:
+        return Searching(weights)
+    training = Training(**deepcopy(form["training"]))
+    watched = Watched(form["path"], training, deepcopy(form["layout"]), form["is_supervised"])
+    held_out, status = values.get("held-out"), (form["awaits_held_out"], form["no_held_out"])
+    if held_out is None or (held_out.is_awaited, held_out.reason) != status:
+        held_out = replace(held_out or HeldOut(), is_awaited=status[0], reason=status[1])
+    if form["wanted"] is not None:
+        return Filling(watched, values["rows"], form["wanted"], weights, held_out)
+    return Measuring(watched, values["rows"], values.get("start"), weights, held_out)
 
 
-def checksum(tensors: Iterable[Tensor | None]) -> int:
-    """Of the values alone, whatever their shape, type and device."""
-    total = 0
-    for tensor in (tensor for tensor in tensors if tensor is not None):
-        total = zlib.crc32(tensor.detach().cpu().float().contiguous().numpy().data, total)
-    return total
+def digest_of(form: Any) -> str:
+    """Of the contents, and so the same whichever release of torch writes the file."""
+    digest = hashlib.sha256()
+    for chunk in _chunks(form):
+        digest.update(chunk)
+    return digest.hexdigest()[:32]
 
 
-def _from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 had one input tensor, numbered layers, a thinned history and the first positions."""
-    results = Results.empty("", "")
-    for step, point in zip(old["history"]["steps"], old["history"]["points"], strict=True):
-        results.add(step, point, Latest())
-    watched = f"{literal(old['path'])}, as in the checkpoint" if old["path"] else ""
-    results.describe(watched=watched, distances=old["distances"])
-    results.begin_at(old["start_step"])
-    inputs, baseline = old["inputs"], old["baseline"]
-    sampling: dict[str, Any] = {"rows": 256, "batch_size": 1 if inputs is None else len(inputs)}
-    if baseline is not None:
-        sampling |= {"rows": max(rows for rows, _ in baseline["shapes"]), "first_rows": True}
-        layers = {number: [*values, None] for number, values in baseline["layers"].items()}
-        baseline = {**baseline, "layers": layers, "weights": {}}
-    arguments: dict[str, Any] = {
-        "inputs": checksum([inputs]),
-        "targets": checksum([old["targets"]]),
-    }
-    if baseline is not None and len(baseline["layers"]) == len(baseline["shapes"]):
-        arguments["layers"] = None
-    added = {
-        "training": Training()._asdict(),
-        "unmoved": None,
-        "sampling": sampling,
-        "arguments": arguments,
-    }
-    changed = {
-        "version": 2,
-        "baseline": baseline,
-        "step": results.history.last_step or old["start_step"],
-    }
-    return {**old, **results.saved(), "notices": old["notices"], **added, **changed}
+def _chunks(value: Any) -> Iterator[Any]:
+    if isinstance(value, Tensor):
+        yield f"{value.dtype}{tuple(value.shape)}".encode()
+        yield value.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+    elif isinstance(value, dict | list | tuple):
+        yield f"[{len(value)}".encode()
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _chunks(item)
+    else:
+        yield f"{value!r},".encode()
 
 
-def _copy(value: Any) -> Any:
-    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+def _saved_weights(weights: StartingWeights) -> Form:
+    values = {str(name): host_copy(value) for name, value in weights.values.items()}
+    return {"start_weights": values, "start_counters": dict(weights.counters)}
 
 
-def _saved_probe(probe: Probe | None) -> dict[str, Any]:
-    """One batch of one tensor is saved as that tensor; anything else as a list of batches."""
-    if probe is None:
-        return {"inputs": None, "targets": None, "sampling": {}}
-    inputs: Any = [
-        {
-            "args": _encoded(call.args),
-            "kwargs": _encoded(call.kwargs),
-            "per_sample": call.per_sample,
-            "on_host": call.on_host,
-        }
-        for call, _ in probe.batches
-    ]
-    targets: Any = [_copy(batch.targets) for batch in probe.batches]
-    call = probe.batches[0].call
-    is_plain = len(call.leaves) == 1 and call.args and call.args[0] is call.leaves[0]
-    if len(inputs) == 1 and is_plain and not call.on_host:
-        inputs, targets = inputs[0]["args"][0], targets[0]
-    sampling = {key: getattr(probe, key) for key in _SAMPLING}
-    return {"inputs": inputs, "targets": targets, "sampling": sampling}
+def _restored_weights(form: Mapping[str, Any]) -> StartingWeights:
+    return StartingWeights(form["start_weights"], form["start_counters"])
 
 
-def _restored_probe(form: Mapping[str, Any]) -> Probe | None:
-    inputs, targets = form["inputs"], form["targets"]
-    if inputs is None:
-        return None
-    if isinstance(inputs, Tensor):
-        return Probe((Batch(Call.of((inputs,), {}), targets),), **form["sampling"])
-    calls = (
-        Call(_decoded(call["args"]), _decoded(call["kwargs"]), call["per_sample"], call["on_host"])
-        for call in inputs
-    )
-    return Probe(tuple(map(Batch, calls, targets)), **form["sampling"])
+def _saved_held_out(held_out: HeldOut) -> Form:
+    assert held_out.probe is not None
+    return {"held_out": saved_probe(held_out.probe), "held_out_errors": plain(held_out.errors)}
 
 
-def _encoded(value: Any) -> Any:
-    """A dict is saved under "items", and a named tuple, whose class would not load, as "fields"."""
-    if isinstance(value, Mapping):
-        return {"items": {key: _encoded(item) for key, item in value.items()}}
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        return {"fields": {key: _encoded(item) for key, item in value._asdict().items()}}
-    if type(value) in (tuple, list):
-        return type(value)(map(_encoded, value))
-    return _copy(value)
+def _restored_held_out(form: Mapping[str, Any]) -> HeldOut:
+    return HeldOut(restored_probe(form["held_out"]), form["held_out_errors"])
 
 
-def _decoded(value: Any) -> Any:
-    if isinstance(value, dict):
-        ((kind, items),) = value.items()
-        items = {key: _decoded(item) for key, item in items.items()}
-        return items if kind == "items" else _named_tuple(tuple(items))(*items.values())
-    return type(value)(map(_decoded, value)) if type(value) in (tuple, list) else value
-
-
-@cache
-def _named_tuple(fields: tuple[str, ...]) -> Any:
-    return namedtuple("Arguments", fields)
-
-
-def _saved_baseline(baseline: Baseline) -> dict[str, Any]:
+def _saved_start(start: Start) -> Form:
+    start = start.mapped(host_copy)
     layers = {
-        number_of(part) or part: [layer.preactivations, layer.activations, layer.means]
-        for part, layer in baseline.layers.items()
+        number_of(part) or str(part): [layer.preactivations, layer.activations, layer.means]
+        for part, layer in start.baseline.layers.items()
     }
     weights = {
-        part: [layer.link.matrix, layer.link.bias, layer.role, layer.inputs]
-        for part, layer in baseline.weights.items()
+        str(part): [layer.link.matrix, layer.link.bias, layer.role, layer.inputs]
+        for part, layer in start.baseline.weights.items()
     }
-    shapes = deepcopy(baseline.shapes)
-    return {"shapes": shapes, "layers": layers, "tangent": baseline.tangent, "weights": weights}
+    baseline = {"shapes": deepcopy(start.baseline.shapes), "layers": layers, "weights": weights}
+    return {
+        "baseline": baseline | {"tangent": start.baseline.tangent},
+        "unmoved": plain(start.checksums),
+        "start": plain([start.widths, start.matrices, start.spread]),
+    }
 
 
-def _restored_baseline(form: Mapping[str, Any]) -> Baseline:
+def _restored_start(form: Mapping[str, Any]) -> Start:
+    baseline = form["baseline"]
     layers = {
         numbered_part(key) if isinstance(key, int) else key: Layer(before, after, means=means)
-        for key, (before, after, means) in form["layers"].items()
+        for key, (before, after, means) in baseline["layers"].items()
     }
     weights = {
         part: WeightLayer(Link(matrix, bias), role, inputs)
-        for part, (matrix, bias, role, inputs) in form["weights"].items()
+        for part, (matrix, bias, role, inputs) in baseline["weights"].items()
     }
-    return Baseline(form["shapes"], layers, form["tangent"], weights)
+    found = Baseline(baseline["shapes"], layers, baseline["tangent"], weights)
+    return Start(found, form["unmoved"], *form["start"])
+
+
+_CODECS: dict[str, tuple[Callable[[Any], Form], Callable[[Mapping[str, Any]], Any]]] = {
+    "rows": (saved_probe, restored_probe),
+    "weights": (_saved_weights, _restored_weights),
+    "start": (_saved_start, _restored_start),
+    "held-out": (_saved_held_out, _restored_held_out),
+}

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from nhl_lightning.functional.alignment import chance_alignment
-from nhl_lightning.functional.precision import widened
-from nhl_lightning.ladder import Ladder, Link
+from nhl_lightning.ladder import Ladder
 from nhl_lightning.probe.probe import not_finite
 from nhl_lightning.quantities.baseline import Baseline
 from nhl_lightning.quantities.context import Context
@@ -21,6 +20,7 @@ from nhl_lightning.reader import Reading, judged, stacked
 from nhl_lightning.results.results import Latest
 from nhl_lightning.results.sketches import Sketch
 from nhl_lightning.tracker.sketching import sketches
+from nhl_lightning.tracker.start import checksum
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Measurement:
     latest: Latest
     #: By part, if it was known in advance that the step gets pictures.
     sketches: dict[str, Sketch] | None
+    #: The layers on the held-out rows, where those were read.
+    held_out: Context | None = None
 
 
 def measured(
@@ -43,7 +45,7 @@ def measured(
     unmoved: dict[str, Tensor] | None,
     memo: dict[Hashable, Any] | None = None,
 ) -> Measurement:
-    """`unmoved` has the starting `checksums` of the weight layers that may not have moved.
+    """`unmoved` has the starting `checksum` of the weight layers that may not have moved.
 
     With the `memo` that `sketches` takes, those come to the host in the same transfer.
     """
@@ -70,33 +72,12 @@ def measured(
     return Measurement(reading, context, scalars, numbers, latest, drawn)
 
 
-def lean_baseline(ladder: Ladder, request: Request, targets: Targets) -> Baseline:
-    """Of a layer with positions, only the features that its kernel is made of."""
-    baseline, averaged = Baseline.of(ladder, request), targets.averages(ladder)
-    for part, layer in baseline.layers.items():
-        if averaged and layer.means is not None:
-            baseline.layers[part] = replace(layer, activations=layer.preactivations)
-        else:
-            baseline.layers[part] = replace(layer, means=None)
-    return baseline
-
-
-def checksums(ladder: Ladder) -> dict[str, Tensor]:
-    return {part: _checksum(layer.link) for part, layer in ladder.weight_layers.items()}
-
-
-def _checksum(link: Link) -> Tensor:
-    """Each row's bits added up as integers, which any update changes, however small."""
-    matrix = widened(link.matrix.detach())
-    kind = torch.int32 if matrix.dtype == torch.float32 else torch.int64
-    sums = matrix.view(kind).sum(1, dtype=kind)
-    return sums if link.bias is None else sums + link.bias.detach().to(matrix.dtype).view(kind)
-
-
 def _unchanged(ladder: Ladder, starts: dict[str, Tensor]) -> dict[str, Tensor]:
     layers = ladder.weight_layers
-    sums = {part: _checksum(layers[part].link) for part in starts if part in layers}
-    return {p: (now == starts[p]).all() for p, now in sums.items() if now.shape == starts[p].shape}
+    sums = {part: checksum(layers[part].link) for part in starts if part in layers}
+    alike = ((part, now, starts[part]) for part, now in sums.items())
+    # Older checkpoints have the first column alone.
+    return {p: (a[:, : b.shape[1]] == b).all() for p, a, b in alike if len(a) == len(b)}
 
 
 @torch.inference_mode()

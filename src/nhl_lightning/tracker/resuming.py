@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from nhl_lightning.results.markdown import literal
-from nhl_lightning.results.notices import Notices
-from nhl_lightning.tracker.state import State
+from nhl_lightning.tracker.run import Run
 
 #: These belong to the baseline, so the saved ones win.
 _KEPT = {"inputs": "probe rows", "targets": "targets", "target": "`target`", "module": "`module`"}
+_KEPT |= {"target_code": "`target`", "held_out": "held-out rows"}
 _KEPT |= {"mask": "`mask`", "probe_size": "`probe_size`"}
 #: These only say what to compute, so the new ones win.
 _CHANGED = {
@@ -18,13 +18,12 @@ _CHANGED = {
 }
 
 
-def compare(state: State, arguments: Mapping[str, Any]) -> None:
-    """Give the notices, and make the state remember the arguments that it now goes on with."""
-    before, notices = state.arguments | {"module": state.path}, state.results.notices
-    # None leaves the choice open, and format 1 did not save every argument.
-    if kept := [
-        _KEPT[k] for k in _KEPT if k in before and arguments.get(k) not in (None, before[k])
-    ]:
+def compare(run: Run, arguments: Mapping[str, Any]) -> None:
+    """Give the notices, and make the run remember the arguments that it now goes on with."""
+    before, notices = run.arguments | {"module": run.found.watched.path}, run.notices
+    # None leaves the choice open, and older formats did not save every argument.
+    unused = (k for k in _KEPT if k in before and arguments.get(k) not in (None, before[k]))
+    if kept := list(dict.fromkeys(map(_KEPT.__getitem__, unused))):
         notices.give(
             "kept",
             "The checkpoint's probe and module are kept, with its targets, since its baseline "
@@ -41,10 +40,10 @@ def compare(state: State, arguments: Mapping[str, Any]) -> None:
         notices.give(
             "changed", f"This run uses its new arguments: {'; '.join(changes)}.", again=True
         )
-    state.use({key: value for key, value in arguments.items() if key not in _KEPT})
+    run.use({key: value for key, value in arguments.items() if key not in _KEPT})
 
 
-def note_moved(notices: Notices, cause: str, where: str = "the step that it resumes at") -> None:
-    notices.give(
-        "moved", f"{cause}, so the baseline moved to {where}. Drift counts from there.", again=True
-    )
+def picks_other_targets(run: Run, arguments: Mapping[str, Any]) -> bool:
+    """Whether more rows would come with other targets than those that the run has."""
+    before = run.arguments
+    return any(before.get(k, arguments[k]) != arguments[k] for k in ("target", "target_code"))

@@ -1,15 +1,16 @@
-"""Note which arguments a training step hands to which modules and methods. Nothing else is run.
+"""Note which arguments a step hands to which modules and methods. Nothing else is run.
 
 Hooks would miss `self.forward(x)`, other methods and ScriptModules, so the attributes themselves
 are wrapped, and only while the step runs.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -28,13 +29,13 @@ _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device, torc
 
 
 @dataclass(eq=False)
-class Heard:
-    """One call in a training step."""
+class RecordedCall:
+    """One call in a step."""
 
     path: str
     #: Whether it is a module's forward pass, and the calls that it lies inside.
     is_forward: bool = True
-    outer: tuple["Heard", ...] = ()
+    outer: tuple["RecordedCall", ...] = ()
     #: The sequence numbers of the autograd nodes that it made.
     nodes: range = range(0)
     #: The autograd nodes of its arguments, and the parameters among those.
@@ -57,41 +58,45 @@ class Heard:
         return self.arguments.mapped(lambda tensor, _: tensor.clone()) if unchanged else None
 
 
-class Taps:
+class CallRecorder:
     """Listens while it is `installed`. Its own errors are kept, and do not reach the step."""
 
-    def __init__(self, points: Iterable[tuple[str, nn.Module, str]]) -> None:
-        self._points = list(points)
-        self.heard: list[Heard] = []
+    def __init__(self, points: Iterable[tuple[str, nn.Module, str]], *, inner: bool) -> None:
+        """`inner` also records the calls inside a forward pass, which keeps their arguments."""
+        self._points, self._inner = list(points), inner
+        self.calls: list[RecordedCall] = []
         self.errors: list[Exception] = []
-        self._open: list[Heard] = []
+        self._open: list[RecordedCall] = []
         self._counts: Counter[str] = Counter()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
             for path, module, name in self._points:
-                stack.enter_context(_tapped(module, name, self, path))
+                stack.enter_context(_wrapped(module, name, self, path))
             yield
 
-    def observe(self, heard: Heard, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._counts[heard.path] += 1
-        if self._counts[heard.path] > _MOST_CALLS:
+    def observe(
+        self, recorded: RecordedCall, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        self._counts[recorded.path] += 1
+        is_wanted = self._inner or not any(outer.is_forward for outer in self._open)
+        if self._counts[recorded.path] > _MOST_CALLS or not is_wanted:
             return function(*args, **kwargs)
-        heard.outer = tuple(self._open)
+        recorded.outer = tuple(self._open)
         with self._quietly():
-            _note_arguments(heard, args, kwargs)
-        self._open.append(heard)
+            _note_arguments(recorded, args, kwargs)
+        self._open.append(recorded)
         try:
             result = function(*args, **kwargs)
         finally:
             self._open.pop()
         with self._quietly():
-            heard.nodes = range(heard.nodes.start, autograd.next_sequence_number())
+            recorded.nodes = range(recorded.nodes.start, autograd.next_sequence_number())
             rows = [t for t in tensors_in(result) if t.ndim and not t.is_nested]
-            heard.shapes = [tensor.shape for tensor in rows]
-            heard.outputs = [(tensor.grad_fn, tensor.output_nr) for tensor in rows]
-            self.heard.append(heard)
+            recorded.shapes = [tensor.shape for tensor in rows]
+            recorded.outputs = [(tensor.grad_fn, tensor.output_nr) for tensor in rows]
+            self.calls.append(recorded)
         return result
 
     @contextmanager
@@ -102,24 +107,26 @@ class Taps:
             self.errors.append(error)
 
 
-def _note_arguments(heard: Heard, args: Any, kwargs: Any) -> None:
+def _note_arguments(recorded: RecordedCall, args: Any, kwargs: Any) -> None:
     # Inside a module's forward pass nothing is copied, since those calls are only a last resort.
-    copies = not any(outer.is_forward for outer in heard.outer)
-    heard.nodes = range(autograd.next_sequence_number(), 0)
-    args = [dict(arg) if isinstance(arg, Mapping) else arg for arg in args]
+    copies = not any(outer.is_forward for outer in recorded.outer)
+    recorded.nodes = range(autograd.next_sequence_number(), 0)
+    # pytree opens only the kinds of mapping that it knows.
+    args = [dict(a) if isinstance(a, Mapping) and type(a) is not defaultdict else a for a in args]
     leaves, shape = pytree.tree_flatten((args, kwargs))
+    leaves = [leaf.item() if isinstance(leaf, np.generic) else leaf for leaf in leaves]
     if not all(is_dense(v) if isinstance(v, Tensor) else type(v) in _CONSTANTS for v in leaves):
         return
     with autograd.outside_transforms(), torch.no_grad():
         for index, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
                 plain = autograd.unwrapped(leaf)
-                heard.is_transformed |= plain is not leaf
-                heard.upstream += [plain.grad_fn or plain] if plain.requires_grad else []
+                recorded.is_transformed |= plain is not leaf
+                recorded.upstream += [plain.grad_fn or plain] if plain.requires_grad else []
                 leaves[index] = plain.detach().clone() if copies else plain.detach()
         call = Call.of(*pytree.tree_unflatten(leaves, shape))
     if call.samples and call.tensors[0].numel():
-        heard.arguments, heard.versions = call, None if copies else _versions(call)
+        recorded.arguments, recorded.versions = call, None if copies else _versions(call)
 
 
 def _versions(call: Call) -> list[int]:
@@ -127,10 +134,10 @@ def _versions(call: Call) -> list[int]:
 
 
 @contextmanager
-def _tapped(module: nn.Module, name: str, taps: Taps, path: str) -> Iterator[None]:
+def _wrapped(module: nn.Module, name: str, recorder: CallRecorder, path: str) -> Iterator[None]:
     attributes = vars(module)
     original, was_own = getattr(module, name), name in attributes
-    attributes[name] = _Tap(original, taps, path, name in ("forward", COMPILED_CALL))
+    attributes[name] = _Wrapper(original, recorder, path, name in ("forward", COMPILED_CALL))
     try:
         yield
     finally:
@@ -139,13 +146,13 @@ def _tapped(module: nn.Module, name: str, taps: Taps, path: str) -> Iterator[Non
             attributes[name] = original
 
 
-class _Tap:
+class _Wrapper:
     def __init__(
-        self, original: Callable[..., Any], taps: Taps, path: str, is_forward: bool
+        self, original: Callable[..., Any], recorder: CallRecorder, path: str, is_forward: bool
     ) -> None:
-        self.__wrapped__, self._taps, self._path, self._is_forward = (
+        self.__wrapped__, self._recorder, self._path, self._is_forward = (
             original,
-            taps,
+            recorder,
             path,
             is_forward,
         )
@@ -154,8 +161,8 @@ class _Tap:
         # Activation checkpointing calls modules again in the backward pass.
         if torch.compiler.is_compiling() or IS_PROBING.get() or in_backward_pass():
             return self.__wrapped__(*args, **kwargs)
-        heard = Heard(self._path, self._is_forward)
-        return self._taps.observe(heard, self.__wrapped__, args, kwargs)
+        recorded = RecordedCall(self._path, self._is_forward)
+        return self._recorder.observe(recorded, self.__wrapped__, args, kwargs)
 
     def __reduce__(self) -> Any:
         # A model that is saved or copied during the step gets its own method.

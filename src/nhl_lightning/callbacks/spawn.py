@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 
-class Handover:
+class SpawnFile:
     """A file, since Lightning brings back nothing of a callback. It lasts until it is read."""
 
     def __init__(self) -> None:
@@ -20,8 +20,8 @@ class Handover:
         self._known: int | None = None
         weakref.finalize(self, _remove, self._path, self._home)
 
-    def __deepcopy__(self, memo: Any) -> "Handover":
-        return Handover()
+    def __deepcopy__(self, memo: Any) -> "SpawnFile":
+        return SpawnFile()
 
     def send(self, state: dict[str, Any]) -> None:
         self._path.unlink(missing_ok=True)
