@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from tests.simulated import device as simulated
 
@@ -42,11 +43,16 @@ def waits(device):
 
 
 class Syncs(TorchFunctionMode):
-    """Lists the calls that read a tensor's values, other than those of `cpu()` results."""
+    """Lists the calls that read a tensor's values, other than those of `cpu()` results.
+
+    Integers and flags count only if they were made from floats: row ids never leave the host.
+    """
 
     def __init__(self):
         super().__init__()
         self.calls, self.not_deterministic, self._on_host = [], [], set()
+        # Held, so that their ids stay theirs.
+        self._held, self._computed = [], set()
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
@@ -54,15 +60,23 @@ class Syncs(TorchFunctionMode):
         masked = name == "__getitem__" and str(getattr(args[1], "dtype", "")) == "torch.bool"
         if args and isinstance(args[0], Tensor) and id(args[0]) in self._on_host:
             self._mark(result)
-        elif name in _TO_HOST | _SYNCING or masked:
+        elif not any(map(self._is_computed, tree_leaves(args))):
+            return result
+        elif name not in _TO_HOST | _SYNCING and not masked:
+            self._held.append(result)
+            self._computed.update(map(id, tree_leaves(result)))
+        else:
             self.calls.append((name, args[0].numel()))
             result = self._mark(result.clone()) if name == "cpu" else result
         if name in _NOT_DETERMINISTIC_ON_CUDA:
             self.not_deterministic.append(name)
         return result
 
+    def _is_computed(self, value):
+        is_tensor = isinstance(value, Tensor)
+        return is_tensor and (value.is_floating_point() or id(value) in self._computed)
+
     def _mark(self, result):
-        # Held, so that their ids stay theirs.
-        self._held = [*getattr(self, "_held", []), result]
+        self._held.append(result)
         self._on_host.update(map(id, result if isinstance(result, tuple) else [result]))
         return result

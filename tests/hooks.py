@@ -40,6 +40,8 @@ class Layout:
     masks: dict = field(default_factory=dict)
     #: Whether the streams have their channels before their pixels.
     images: bool = False
+    #: The feature sets, by the starts of their modules' names, whose rows have no targets.
+    unpaired: tuple = ()
     #: Whether the modules see (positions, samples, neurons).
     positions_first: bool = False
 
@@ -96,10 +98,11 @@ def calls(model, inputs):
     return seen
 
 
-def feature_sets(seen, layout):
+def feature_sets(seen, layout, unpaired=None):
     """By part: pre-activations and activations as (samples, positions, neurons), and the mask."""
     seen = [call for call in seen if not matches(call.name, layout.skipped)]
     found, numbers, latest = {}, 0, None
+    unpaired = set() if unpaired is None else unpaired
 
     def add(part, name, is_image, *values):
         if is_image:
@@ -111,6 +114,7 @@ def feature_sets(seen, layout):
         masks = [m for start, m in layout.masks.items() if name.startswith(start)]
         masks = masks if everywhere.shape[1] > 1 else []
         found[part] = *values, oracle.array(masks[0]) > 0 if masks else everywhere
+        unpaired.update([part] if name.startswith(layout.unpaired) else [])
 
     for index, (name, module, given, returned) in enumerate(seen):
         if matches(name, layout.gated):
@@ -195,8 +199,9 @@ def scalars(model, inputs, targets, layout, start=None, *, averaged=True):
     seen = calls(model, inputs)
     earlier = feature_sets(calls(start, inputs), layout) if start else {}
     tags = group_norms(seen, layout)
-    for part, now in feature_sets(seen, layout).items():
-        tags |= layer_scalars(part, now, earlier.get(part), targets, averaged)
+    for part, now in feature_sets(seen, layout, unpaired := set()).items():
+        own = None if part in unpaired else targets
+        tags |= layer_scalars(part, now, earlier.get(part), own, averaged)
     return tags
 
 

@@ -112,6 +112,8 @@ def scalars(inputs, targets, weights, biases, start=None, activation=relu, p=2.0
 
 
 def assert_scalars(found, expected, tolerance=1e-4):
+    # A run takes scores at some steps only, and they have an oracle of their own.
+    found = {tag: value for tag, value in found.items() if tag in expected or "_score/" not in tag}
     assert set(found) == set(expected), sorted(set(found) ^ set(expected))
     for tag, value in expected.items():
         assert abs(float(found[tag]) - value) <= tolerance * max(1, abs(value)), tag

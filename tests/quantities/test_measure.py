@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +16,8 @@ from tests.runs import MLP, data
 def test_deep_float32_networks_at_the_start_are_right_or_undefined(depth):
     pixels, labels = (values[:256] for values in load_digits(return_X_y=True))
     net = MeanFieldMLP(64, 512, depth=depth)
-    found = measure(net, pixels / 16, labels, quantities="alignment")
+    with pytest.warns(UserWarning, match="NaN.*rounding error") if depth == 9 else nullcontext():
+        found = measure(net, pixels / 16, labels, quantities="alignment")
     features = oracle.forward(pixels / 16, list(net.weights), list(net.biases))[1]
     for layer, value in enumerate(found.values(), 1):
         expected = oracle.cka(
@@ -120,7 +123,7 @@ def test_results_and_ladders_stay_ordinary_tensors():
         (lambda: {"inputs": torch.zeros(1, 5).expand(10**10, 5)}, "10000000000 rows.*8192"),
         (lambda: {"p": 1}, "`p` is 1"),
         (lambda: {"quantities": ["cka"]}, "'cka' is unknown.*alignment"),
-        (lambda: {"quantities": ["kernel"]}, "panel"),
+        (lambda: {"quantities": ["kernel"]}, "Tracker"),
         (lambda: {"layers": [9]}, "from 1 to 3"),
         (lambda: {"baseline": read_ladder(MLP(), X + 1)}, "other inputs"),
         (lambda: {"baseline": read_ladder(MLP(), X[:9])}, r"other inputs.*\(9, 5\)"),
@@ -134,7 +137,7 @@ def test_bad_input(arguments, message):
 
 @pytest.mark.parametrize("residual", [False, True])
 @pytest.mark.parametrize("earlier", [0, 1])
-def test_one_small_transfer(residual, earlier):
+def test_two_small_transfers(residual, earlier):
     net = MLP()
     model = (lambda x: net(x) + x[:, :3]) if residual else net
     baseline = read_ladder(model, X)
@@ -146,9 +149,6 @@ def test_one_small_transfer(residual, earlier):
         measure(model, X, Y, **options)
     with Syncs() as syncs:
         measure(model, X, Y, **options)
-    assert (
-        [name for name, size in syncs.calls if size < 50]
-        == ["tolist"] * len(syncs.calls)
-        == ["tolist"]
-    )
+    # The checks come first, and then the numbers, to see whether one is NaN.
+    assert [(name, size < 50) for name, size in syncs.calls] == [("tolist", True)] * 2
     assert not syncs.not_deterministic

@@ -89,7 +89,8 @@ def test_a_missing_cell_that_reaches_a_layer_is_refused(kind):
 def test_a_diverged_model_does_not_blame_its_inputs():
     net, mask = Residual(), torch.zeros(12, 3).index_fill(1, torch.tensor(1), -torch.inf)
     net.stem.weight.data[0] = torch.nan
-    found = measure(lambda x, bias: net(x) + bias, (torch.randn(12, 5), mask))
+    with pytest.warns(UserWarning, match="are NaN.*has diverged"):
+        found = measure(lambda x, bias: net(x) + bias, (torch.randn(12, 5), mask))
     assert found["nhl_kernel_scale/layer_1"].isnan()
 
 

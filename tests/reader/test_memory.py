@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from nhl_lightning import LadderError, Tracker, measure, read_ladder
-from nhl_lightning.reader.layers import memory
+from nhl_lightning.reader import passes
 from tests import networks
 from tests.reader.test_checks import scaling
 
@@ -42,8 +42,8 @@ def assert_as_if_read_afresh(tracker, net, inputs, start, step):
 
 @pytest.fixture
 def inspections(monkeypatch):
-    calls, inspect = [], memory.inspect_tape
-    monkeypatch.setattr(memory, "inspect_tape", lambda *a: calls.append(None) or inspect(*a))
+    calls, inspect = [], passes.plan_of
+    monkeypatch.setattr(passes, "plan_of", lambda *a: calls.append(None) or inspect(*a))
     return calls
 
 

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations
 
 from nhl_lightning import LadderError, measure, read_ladder
 from nhl_lightning.models import EquilibriumNetwork
-from nhl_lightning.reader.values import wiring
+from nhl_lightning.reader.values import links
 from tests import hooks, oracle
 
 
@@ -397,7 +397,7 @@ def test_the_self_check_catches_a_misread_link(monkeypatch):
     model = nn.Sequential(nn.Linear(5, 8), nn.ReLU(), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1))
     model[2].register_forward_hook(lambda _, __, h: h / 1.001)
     model[4].weight.data.zero_()
-    monkeypatch.setattr(wiring, "then", lambda affine, node, axis: affine)
+    monkeypatch.setattr(links, "_then", lambda affine, node, axis: affine)
     with pytest.raises(LadderError, match="weight and bias of layer 2"):
         read_ladder(model, torch.randn(7, 5))
 

@@ -60,6 +60,31 @@ def test_padding_is_left_out(samples, length, pools):
         (lambda net, i, m: (lambda b: net(b["ids"], b["mask"]), ({"mask": m, "ids": i},)), None),
         (lambda net, i, m: (lambda x, valid: net(x, valid), (i, m)), "valid"),
         (lambda net, i, m: (lambda x, mask: net(x, ~mask), (i, ~m)), "~mask"),
+        (lambda net, i, m: (lambda x, mask: net(x, ~mask), (i, ~m)), None),
+        (lambda net, i, m: (lambda x, valid: net(x, valid), (i, m)), None),
+        (lambda net, i, m: (lambda x: net(x.abs(), x > 0), i.where(m, -i)), None),
+        (
+            lambda net, i, m: (lambda x, n: net(x, torch.arange(7) < n[:, None]), (i, m.sum(1))),
+            None,
+        ),
+        (
+            lambda net, i, m: (lambda x, mask: net(x, mask[:, 0]), (i, m[:, None].repeat(1, 7, 1))),
+            None,
+        ),
+        (
+            lambda net, i, m: (
+                lambda x, mask: net(x.flip(1), mask.flip(1)),
+                (i.flip(1), m.flip(1)),
+            ),
+            None,
+        ),
+        (
+            lambda net, i, m: (
+                lambda x, mask: net(x, mask[:, ::2]),
+                (i, m.repeat_interleave(2, 1)),
+            ),
+            None,
+        ),
     ],
 )
 def test_spellings_of_a_mask(call, option):
@@ -71,15 +96,13 @@ def test_spellings_of_a_mask(call, option):
 def test_doubts_about_a_mask_are_spoken():
     net, (ids, mask) = Text(pools=True), networks.text()
     with pytest.warns(UserWarning, match=r"all padding.*~mask"):
-        measure(lambda x, mask: net(x, ~mask), (ids, ~mask))
+        measure(lambda x, mask: net(x), (ids, ~mask))
     with pytest.warns(UserWarning, match="`mask` does not fit"):
-        measure(lambda x, mask: net(x[:, 1:], mask[:, 1:]), (ids, mask))
-    with pytest.warns(UserWarning, match="`mask` does not fit"):
-        measure(lambda x, mask: net(x, mask[:, 0]), (ids, mask[:, None].expand(-1, 7, -1)))
+        measure(lambda x, mask: net(x), (ids, mask[:, 1:]))
     with pytest.raises(ValueError, match=r"'valid'.*'ids', 'attention_mask'"):
         measure(net, (ids, mask), mask="valid")
     with pytest.raises(ValueError, match="same `mask`"):
-        model, inputs = lambda x, valid: net(x, valid), (ids, mask)
+        model, inputs = lambda x, valid: net(x), (ids, mask)
         measure(model, inputs, mask="valid", baseline=read_ladder(model, inputs))
 
 
@@ -107,6 +130,7 @@ def test_each_sequence_has_its_own_mask_although_they_are_equally_long(both):
     if both:
         inputs["decoder_attention_mask"] = masks["decoder"] = mask.flip(0)
     layout, labels = Layout(("encoder", "decoder*"), first=(), masks=masks), ids % 3
+    layout.unpaired = ("encoder",)
     expected = hooks.scalars(model, inputs, labels, layout, averaged=False)
     oracle.assert_scalars(measure(model, inputs, labels), expected)
 

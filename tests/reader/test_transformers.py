@@ -70,7 +70,7 @@ def test_an_encoders_mask_is_not_the_decoders():
     ids, mask = networks.text()
     inputs = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids % 3}
     blocks, gated = ("*.block.*.layer.*",), ("*.block.*.layer.*.DenseReluDense.wo",)
-    layout = Layout(blocks, gated, (), masks={"encoder": mask})
+    layout = Layout(blocks, gated, (), masks={"encoder": mask}, unpaired=("encoder",))
     # T5 divides what its tied readout reads by the root of the width.
     assert_as_hooks_say(model, inputs, ids % 3, layout, logit_scale=16**-0.5)
 

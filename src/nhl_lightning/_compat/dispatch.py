@@ -1,6 +1,7 @@
 """torch's dispatcher and its nested arguments."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from nhl_lightning._compat.names import private
 __all__ = [
     "EagerDispatchMode",
     "arguments_of",
+    "composite_kernel",
     "in_backward_pass",
+    "is_higher_order",
     "is_transformed",
     "pytree",
     "version_restorer",
@@ -22,6 +25,8 @@ __all__ = [
 
 class EagerDispatchMode(TorchDispatchMode):
     """For use while compilation is switched off."""
+
+    supports_higher_order_operators = True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -32,6 +37,20 @@ class EagerDispatchMode(TorchDispatchMode):
 def arguments_of(op: Any) -> list[Any]:
     """The arguments in an ATen op's schema."""
     return list(private(op, "_schema.arguments"))
+
+
+def composite_kernel(op: Any) -> Callable[..., Any] | None:
+    """The kernel that writes an ATen op out in other ops, if it has one."""
+    name, key = op.name(), torch.DispatchKey.CompositeImplicitAutograd
+    if not private(torch, "_C._dispatch_has_kernel")(name):
+        return None
+    has_one = private(torch, "_C._dispatch_has_kernel_for_dispatch_key")(name, key)
+    return partial(private(op, "_op_dk"), key) if has_one else None
+
+
+def is_higher_order(op: Any) -> bool:
+    """Whether it takes functions and has no schema, as `cond` and `flex_attention` do."""
+    return isinstance(op, private(torch, "_ops.HigherOrderOperator"))
 
 
 def in_backward_pass() -> bool:

@@ -1,9 +1,11 @@
 """The one data model: a network's layers on a fixed set of inputs."""
 
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -18,20 +20,42 @@ class LadderError(ValueError):
     """The `ValueError` for a model that cannot be read, or that lacks what a result assumes."""
 
 
+class Frame(NamedTuple):
+    """One sample's part of a model's output."""
+
+    shape: tuple[int, ...]
+    #: The axes that list its positions. The others list classes or the like.
+    dims: tuple[int, ...]
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(self.shape[dim] for dim in self.dims)
+
+    @property
+    def size(self) -> int:
+        """The number of positions."""
+        return math.prod(self.grid)
+
+
 @dataclass(frozen=True, eq=False)
 class Positions:
-    """Where a layer's rows come from, if each sample has several tokens or pixels."""
+    """Where a layer's rows come from and go to, if each sample has several tokens or pixels."""
 
     #: The (samples, positions of each) of every run of samples with equally many positions.
     runs: tuple[tuple[int, int], ...]
     #: For each row, its place among all positions, counted sample by sample. On the host.
     index: Int[Tensor, " rows"]
-    #: For each run, the shape of a sample's pixels where the channels come before them; else empty.
-    grids: tuple[tuple[int, ...], ...]
-    #: The place among the call's tensors, and the name, of each mask that told the padding.
-    masks: tuple[tuple[int, str], ...] = ()
-    #: Whether the model reorders them on the way to its outputs, whose order the targets have.
-    reordered: bool = False
+    #: Likewise, the place of the output's position that it feeds; -1 if it feeds none.
+    feeds: Int[Tensor, " rows"]
+    #: The output's form in each run, or why the rows feed no positions of it, as a clause.
+    frames: tuple[Frame, ...] | str
+    #: The arguments that told the padding.
+    masks: tuple[str, ...] = ()
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for rows that have the same targets."""
+        return self.runs, self.frames, self.feeds.numpy().tobytes()
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +93,7 @@ class Rung(Layer):
     radii: Float[Tensor, " rows"] | None = None
     #: The dotted name of the module that computes it, where that is known.
     name: str = ""
-    #: "activation", "residual stream" or "gated product".
+    #: "activation", "residual stream", "gated product" or "recurrent state".
     kind: str = "activation"
     #: Its place in the forward pass, among the ladder's feature sets.
     order: int = 0
@@ -90,7 +114,7 @@ class Ladder:
     probe: Tensor
     #: What the first weight layer sees: after a convolutional front, before any normalisation.
     inputs: Tensor
-    #: What the readout gives, before a softmax or the like.
+    #: What a chain's readout gives, before a softmax or the like; else the model's first output.
     outputs: Tensor
     #: One for each numbered hidden layer.
     rungs: tuple[Rung, ...]
@@ -102,7 +126,7 @@ class Ladder:
     notes: tuple[str, ...] = ()
     #: Whether one stored weight serves several links.
     shares_weights: bool = False
-    #: Whether the outputs are for whole samples, although some rows are positions.
+    #: Whether the outputs have no positions, so that any targets are for whole samples.
     pools_tokens: bool = False
     named_rungs: Mapping[str, Rung] = field(default_factory=dict)
     named_weights: Mapping[str, WeightLayer] = field(default_factory=dict)
@@ -132,7 +156,7 @@ class Ladder:
     def masks(self) -> tuple[str, ...]:
         """The arguments that told which positions are padding."""
         placed = (rung.positions for rung in self.feature_sets.values() if rung.positions)
-        return tuple(dict.fromkeys(name for positions in placed for _, name in positions.masks))
+        return tuple(dict.fromkeys(name for positions in placed for name in positions.masks))
 
     @property
     def device(self) -> torch.device:

@@ -1,12 +1,15 @@
 """One call of a model: its arguments and keywords, some of which have one entry a sample."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, is_dataclass, replace
+from functools import cached_property, reduce
+from itertools import islice, product
 from numbers import Number
 from operator import is_
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -19,11 +22,17 @@ from nhl_lightning.probe.modules import Model, Modules
 
 #: Kernels take memory that grows with the square of the rows.
 MAX_ROWS = 8192
+#: Each costs a forward pass to try.
+_MOST_LAYOUTS = 12
+#: A dataclass is kept as a dict of its fields, with the name of its class under this key.
+_CLASS = "__dataclass__"
+#: Those met so far, since a class that is defined in a function cannot be found by its name.
+_CLASSES: dict[str, type] = {}
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """Its *leaves* are what is left once all tuples, lists and dicts are opened."""
+    """Its *leaves* are what is left once all tuples, lists, dicts and dataclasses are opened."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -31,11 +40,14 @@ class Call:
     per_sample: tuple[bool, ...]
     #: The leaves that stay on the CPU although the model does not, as sequence lengths do.
     on_host: tuple[int, ...] = ()
+    #: The leaves that the model takes with their first two axes swapped, positions first.
+    turned: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
         """The first tensor with several rows decides how many samples there are."""
-        leaves = _flattened((tuple(args), dict(kwargs)))[0]
+        args, kwargs = opened((tuple(args), dict(kwargs)))
+        leaves = _flattened((args, kwargs))[0]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim]
         first = next((t for t in tensors if len(t) > 1), tensors[0] if tensors else None)
         flags = (first is not None and _lists_samples(leaf, first) for leaf in leaves)
@@ -63,6 +75,45 @@ class Call:
     @property
     def bytes(self) -> int:
         return sum(leaf.nbytes for leaf in self.leaves if isinstance(leaf, Tensor))
+
+    @property
+    def axes(self) -> tuple[int | None, ...]:
+        """For each leaf as the model takes it, the axis that lists the samples; None if shared."""
+        flags = enumerate(self.per_sample)
+        return tuple(int(index in self.turned) if flag else None for index, flag in flags)
+
+    def with_axes(self, axes: Sequence[int | None]) -> "Call":
+        """A call that `of` made, with the `axes` of another. Its leaves then list samples first."""
+        turned = tuple(index for index, axis in enumerate(axes) if axis)
+        flags = tuple(axis is not None for axis in axes)
+        return replace(self._swapped(turned), per_sample=flags, turned=turned)
+
+    def possible_axes(self) -> list[tuple[int | None, ...]]:
+        """The `axes` that the shapes allow, the usual ones first."""
+        at = [index for index, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
+        first, found = self.tensors[0], list[tuple[int | None, ...]]()
+        may_turn = first.ndim > 1 + first.is_floating_point()
+        for axis, samples in enumerate(first.shape[: 1 + may_turn]):
+            flagged = zip(self.leaves, self.per_sample, strict=True)
+            options = [_axes_of(leaf, flag, axis, samples) for leaf, flag in flagged]
+            options[next(i for i in at if self.per_sample[i])] = [axis, None]
+            found += islice(product(*options), _MOST_LAYOUTS)
+        found = [axes for axes in dict.fromkeys(found) if any(axes[i] is not None for i in at)]
+        return sorted(found, key=lambda axes: axes.count(None))[:_MOST_LAYOUTS]
+
+    def run(self, model: Model) -> Any:
+        call = self._swapped(self.turned)
+        args, kwargs = call.args, call.kwargs
+        # That also copies the lists of numbers, which a model may change.
+        if any(isinstance(leaf, str | list) for leaf in self.leaves):
+            args, kwargs = _closed((args, kwargs))
+        return model(*args, **kwargs)
+
+    def _swapped(self, places: Sequence[int]) -> "Call":
+        leaves = enumerate(self.leaves)
+        return self.with_leaves(
+            [v.transpose(0, 1).contiguous() if i in places else v for i, v in leaves]
+        )
 
     def names(self, model: Model) -> list[str]:
         """For each leaf, its parameter's name, or the last key of the dicts that it is in."""
@@ -102,7 +153,7 @@ class Call:
 
     def joined(self, other: "Call") -> "Call | None":
         """Both calls as one, unless they differ in more than their samples."""
-        if self._opened[1] != other._opened[1] or self.per_sample != other.per_sample:
+        if self._opened[1] != other._opened[1] or self.axes != other.axes:
             return None
         leaves = []
         for ours, theirs, flag in zip(self.leaves, other.leaves, self.per_sample, strict=True):
@@ -130,6 +181,7 @@ def as_call(inputs: Any, name: str, most: int | None = MAX_ROWS) -> Call:
     """From one array, a tuple of arguments or a dict of keywords. Tensors are not copied."""
     if isinstance(inputs, Call):
         return inputs
+    inputs = opened((inputs,) if _is_record(inputs) else inputs)
     nested = isinstance(inputs, tuple) and any(map(_is_array, pytree.tree_leaves(inputs)))
     given: tuple[tuple[Any, ...], dict[str, Any]]
     if isinstance(inputs, Mapping):
@@ -168,6 +220,61 @@ def parameter_names(model: Model) -> list[str]:
     except (TypeError, ValueError):
         return []
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def opened(nested: Any) -> Any:
+    """With a dict in place of each dataclass, so that its tensors can be cut, joined and saved."""
+
+    def as_dict(value: Any) -> Any:
+        if not _is_record(value):
+            return value
+        name = f"{type(value).__module__}:{type(value).__qualname__}"
+        _CLASSES[name] = type(value)
+        fields = {key: getattr(value, key) for key in value.__dataclass_fields__}
+        return {_CLASS: name, **opened(fields)}
+
+    if not isinstance(nested, tuple | Mapping):
+        return nested
+    return pytree.tree_map(as_dict, nested, is_leaf=_is_list_of_numbers)
+
+
+def _closed(nested: Any) -> Any:
+    """The inverse of `opened`. No `__init__` runs, since the fields are already its results."""
+
+    def is_opened(value: Any) -> bool:
+        return isinstance(value, dict) and _CLASS in value
+
+    def as_record(value: Any) -> Any:
+        if not is_opened(value):
+            return value
+        module, _, path = value[_CLASS].partition(":")
+        loaded = reduce(
+            lambda o, key: getattr(o, key, None), path.split("."), sys.modules.get(module)
+        )
+        kind = _CLASSES.get(value[_CLASS], loaded)
+        record = object.__new__(kind) if _is_record_type(kind) else SimpleNamespace()
+        for key, item in _closed({k: v for k, v in value.items() if k != _CLASS}).items():
+            object.__setattr__(record, key, item)
+        return record
+
+    return pytree.tree_map(as_record, nested, is_leaf=is_opened)
+
+
+def _is_record_type(kind: Any) -> TypeGuard[type]:
+    return isinstance(kind, type) and is_dataclass(kind) and not issubclass(kind, Mapping)
+
+
+def _is_record(value: Any) -> bool:
+    return _is_record_type(type(value))
+
+
+def _axes_of(leaf: Any, flag: bool, first: int, samples: int) -> list[int | None]:
+    """The axes of a leaf that could list so many samples, and then None for a shared one."""
+    if not isinstance(leaf, Tensor):
+        return [0 if isinstance(leaf, list) and len(leaf) == samples > 1 else None]
+    if _is_causal_mask(leaf) and not flag:
+        return [None]
+    return [*(a for a in (first, 1 - first) if leaf.shape[a : a + 1] == (samples,)), None]
 
 
 def _flattened(nested: Any) -> tuple[list[Any], Any]:

@@ -66,6 +66,18 @@ class Modules:
         """Whether a forward pass would create weights, and so change how training starts."""
         return any(map(is_lazy, self.tensors))
 
+    def stop_observers(self) -> None:
+        """Under a guard: keep quantisation's ranges as training left them, whatever the probe."""
+        for module in (m for m in self.all if "observer_enabled" in own_buffers(m)):
+            for buffers in map(own_buffers, module.modules()):
+                buffers.update({k: v.clone() for k, v in buffers.items() if v is not None})
+            copies = dict(module.named_buffers())
+            copies["observer_enabled"].zero_()
+            # A layer that has seen no data yet has no range to round to.
+            lows = (values for name, values in copies.items() if name.endswith("min_val"))
+            if "fake_quant_enabled" in copies and (low := next(lows, None)) is not None:
+                copies["fake_quant_enabled"].mul_(low.isfinite().any())
+
     def idle_layers(self, used: set[Tensor], trained: Container[Tensor] | None) -> list[str]:
         """The names of the trained matrices that are not among those `used`."""
         idle = (tensor for tensor in self.tensors if tensor not in used and is_matrix(tensor))

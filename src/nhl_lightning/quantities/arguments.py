@@ -30,7 +30,7 @@ def as_request(
     for given in [quantities] if isinstance(quantities, str) else quantities:
         names.add(name := str(given).lower())
         if name not in valid and name not in groups:
-            kind = "is a panel, which `measure` does not draw" if name in TABLE else "is unknown"
+            kind = "belongs to a run, so use a `Tracker` for it" if name in TABLE else "is unknown"
             raise ValueError(
                 f"The quantity {given!r} {kind}. "
                 f'Pass "default", "all" or a list from: {", ".join(sorted(valid))}.'
@@ -46,7 +46,8 @@ def as_request(
 def check_targets(targets: Tensor, ladder: Ladder) -> list[Check]:
     """Fails on NaN, on inf, and on several columns of integers that are not indicators."""
     samples, rows = len(ladder.probe), len(targets) if targets.ndim else 0
-    if rows not in {samples, *(samples * rung.tokens for rung in ladder.feature_sets.values())}:
+    placed = [rung.positions.frames for rung in ladder.feature_sets.values() if rung.positions]
+    if rows not in {samples, *(samples * f[0].size for f in placed if not isinstance(f, str))}:
         raise ValueError(
             f"`inputs` has {samples} rows but `targets` has {rows}. Pass both from the same batch."
         )
@@ -54,7 +55,7 @@ def check_targets(targets: Tensor, ladder: Ladder) -> list[Check]:
         return [check_finite(moved(targets, ladder.device), not_finite_error("targets"))]
     rung = list(ladder.feature_sets.values())[-1]
     whole = Targets([(samples, targets)], complete=True)
-    found = whole.match(ladder, rung, whole.averages(ladder)) if targets.ndim > 1 else None
+    found = whole.match(rung, whole.averages(ladder)) if targets.ndim > 1 else None
     if found is None or not found.values.is_floating_point():
         return []
     error = ValueError(

@@ -76,19 +76,13 @@ class Context:
         return self.targets.averages(self.ladder)
 
     @cached_property
-    def reordered(self) -> list[str]:
-        """The feature sets whose rows are in another order than the targets."""
-        found, lacks = self.feature_sets.items(), self.targets.are_out_of_order
-        return [part for part, rung in found if lacks(self.ladder, rung, self.averaged)]
-
-    @cached_property
     def stacks(self) -> list[Stack]:
         def kind(item: tuple[str, Rung]) -> tuple[RowTargets | None, bool, Hashable]:
             part, rung = item
             start = self.baseline.layers.get(part) if self.baseline else None
             features = rung.features(self.averaged)
             has_start = start is not None and start.activations.shape == rung.activations.shape
-            targets = self.targets.match(self.ladder, rung, self.averaged)
+            targets = self.targets.match(rung, self.averaged)
             return targets, has_start, (features.shape, features.dtype, rung.preactivations.shape)
 
         stacks = []

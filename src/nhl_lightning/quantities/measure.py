@@ -1,5 +1,6 @@
 """From a module or a ladder to tagged scalars."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,7 +18,8 @@ from nhl_lightning.quantities.baseline import Baseline
 from nhl_lightning.quantities.context import Context, NotApplicableError
 from nhl_lightning.quantities.request import Layers, Request
 from nhl_lightning.quantities.table import TABLE
-from nhl_lightning.quantities.targets import Targets, unlabelled
+from nhl_lightning.quantities.targets import Targets, turned_targets, unlabelled
+from nhl_lightning.quantities.undefined import about_targets, about_values
 from nhl_lightning.reader import Check, read, settle
 
 
@@ -50,17 +52,22 @@ def measure(
     `inputs` is one array, a tuple of arguments or a dict of keywords. `baseline` is an earlier
     `read_ladder` of the same inputs, and adds the quantities that compare with a start. `layers`
     lists the numbers, names or patterns to report. A quantity that does not apply is absent, with
-    a warning if it was asked for by name, and an undefined value is NaN.
+    a warning if it was asked for by name, and an undefined value is NaN, with a warning that
+    names the cause.
 
     >>> mlp = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
     >>> list(measure(mlp, torch.randn(6, 3), torch.arange(6) % 2, quantities=["alignment"]))
     ['nhl_alignment/layer_1']
     """
     request = as_request(quantities, p, layers, bias_lr, panels=False)
-    reading = read(module, as_probe(inputs, mask=mask), request.extras)
+    reading = read(module, as_probe(inputs, mask=mask), request.extras, finds_samples=True)
+    if reading.is_turned and targets is not None:
+        targets = turned_targets(as_tensor(targets, "targets"), reading.ladder.probe)
     for doubt in reading.doubts.values():
         warnings.warn(doubt, stacklevel=2)
-    return _measured(reading.ladder, reading.checks, targets, baseline, request).tagged("nhl")
+    context, scalars = _measured(reading.ladder, reading.checks, targets, baseline, request)
+    _warn_of_nan(context, scalars)
+    return scalars.tagged("nhl")
 
 
 def measure_ladder(
@@ -76,7 +83,7 @@ def measure_ladder(
 ) -> dict[str, Tensor]:
     """`measure` for a ladder that is already there, such as the solver's."""
     request = as_request(quantities, p, layers, bias_lr, panels=False)
-    return _measured(ladder, [], targets, baseline, request).tagged(name)
+    return _measured(ladder, [], targets, baseline, request)[1].tagged(name)
 
 
 # Most ops here are small, and inference mode spares each one autograd's bookkeeping.
@@ -111,7 +118,7 @@ def _measured(
     targets: Array | None,
     baseline: Ladder | None,
     request: Request,
-) -> Scalars:
+) -> tuple[Context, Scalars]:
     request.check_layers(ladder)
     given, flags, start = None, [], None
     if targets is not None:
@@ -128,9 +135,21 @@ def _measured(
     if baseline is not None:
         start = Baseline.of(baseline, request).mapped(lambda tensor: moved(tensor, ladder.device))
     labels = Targets([(len(ladder.probe), given)], complete=not any(ignores))
-    scalars = compute(Context(ladder.without(failed), request, labels, start))
+    scalars = compute(context := Context(ladder.without(failed), request, labels, start))
     for name in sorted(request.by_name & scalars.left_out.keys()):
         warnings.warn(f"`{name}` is left out: {scalars.left_out[name]}.", stacklevel=3)
     for part, reason in failed.items():
         warnings.warn(f"`{part}` is left out: {reason}.", stacklevel=3)
-    return scalars
+    return context, scalars
+
+
+def _warn_of_nan(context: Context, scalars: Scalars) -> None:
+    numbers = dict(zip(scalars.values, settle([], [*scalars.values.values()]).numbers, strict=True))
+    if not (tags := [f"`nhl_{tag}`" for tag, number in numbers.items() if math.isnan(number)]):
+        return
+    causes = list(about_values(context, numbers).values())
+    if context.targets and context.request.wants_targets:
+        causes += (about_targets(context) or ())[:1]
+    others = f" and {len(tags) - 1} more are" if len(tags) > 1 else " is"
+    cause = " ".join(causes) or "The baseline's layer is constant, or the rows are too few."
+    warnings.warn(f"{tags[0]}{others} NaN. {cause}", stacklevel=3)

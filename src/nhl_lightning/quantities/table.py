@@ -21,8 +21,6 @@ from nhl_lightning.quantities.norms import balanced_bound, lower_bound, rkhs_nor
 Parts = Iterator[tuple[str, Tensor | str]]
 
 _EXPLAINED = 0.9
-_UNMATCHED = "the targets are neither one a sample nor one a position, or all are ignored"
-_REORDERED = "the model reorders the positions between this layer and its outputs"
 
 
 def _by_layer(stack: Stack, values: Tensor) -> Parts:
@@ -34,7 +32,7 @@ def _against_targets(context: Context, compare: Callable[..., Tensor]) -> Parts:
         yield from _by_layer(stack, compare(*stack.against_targets))
     unmatched = (part for stack in context.stacks if stack.targets is None for part in stack.parts)
     for part in unmatched:
-        yield part, _REORDERED if part in context.reordered else _UNMATCHED
+        yield part, context.targets.why_none(context.feature_sets[part], context.averaged)
 
 
 def _alignment(context: Context) -> Parts:
@@ -142,7 +140,7 @@ def _tangent(context: Context) -> Parts:
         "scale": tangent.kernel.diagonal().mean(),
     }
     rung = next(iter(context.ladder.rungs or context.ladder.feature_sets.values()))
-    if (targets := context.targets.match(context.ladder, rung, averaged=False)) is not None:
+    if (targets := context.targets.match(rung, averaged=False)) is not None:
         centred = tangent.centred
         if targets.labelled is not None:
             centred = centre_kernel(targets.of(targets.of(tangent.kernel).T), tangent.dtype)

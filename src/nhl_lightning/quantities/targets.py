@@ -1,7 +1,6 @@
 """Match a probe's targets to each layer's rows."""
 
 import math
-from bisect import bisect_right
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,11 +14,12 @@ from nhl_lightning.functional.alignment import as_targets, target_kernel
 from nhl_lightning.functional.centred import CentredKernel
 from nhl_lightning.functional.precision import moved
 from nhl_lightning.ladder import Ladder, Rung
-from nhl_lightning.ladder.ladder import Positions
+from nhl_lightning.ladder.ladder import Frame, Positions
 
 #: The class label that stands for no label, as in torch's losses. Among floats, NaN does.
 IGNORED = -100
-_MOST_COLOURS = 4
+#: Stands for an output with no positions.
+_WHOLE = Frame((), ())
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,35 +66,45 @@ class Targets:
         is_plain = all(t.is_floating_point() or t.numel() == len(t) for t in given)
         return is_plain and not any(map(self._fits, placed))
 
-    def match(self, ladder: Ladder, rung: Rung, averaged: bool) -> RowTargets | None:
+    def match(self, rung: Rung, averaged: bool) -> RowTargets | None:
         """None if the layer's rows have no targets."""
         positions, like = None if averaged else rung.positions, rung.activations
-        # After pooling, a second axis lists outputs, even if there are as many as positions.
-        if positions and (ladder.pools_tokens or positions.reordered):
-            return None
-        place = positions and (positions.runs, positions.grids, positions.masks)
-        if (key := (place, like.dtype, like.device)) not in self._matches:
+        if (key := (positions and positions.key, like.dtype, like.device)) not in self._matches:
             self._matches[key] = self._matched(positions, like) if self._fits(positions) else None
         return self._matches[key]
 
-    def are_out_of_order(self, ladder: Ladder, rung: Rung, averaged: bool) -> bool:
-        """Whether the layer would have targets, if the model did not reorder its positions."""
-        positions = None if averaged or ladder.pools_tokens else rung.positions
-        return positions is not None and positions.reordered and self._fits(positions)
+    def why_none(self, rung: Rung, averaged: bool) -> str:
+        """Why `match` gives None, as a clause."""
+        positions = None if averaged else rung.positions
+        if self._fits(positions):
+            return "the targets of its rows are all ignored"
+        if positions is None:
+            return "it has one row a sample, and the targets are not one a sample"
+        if isinstance(positions.frames, str):
+            return positions.frames
+        grid = " × ".join(map(str, positions.frames[0].grid))
+        return f"its rows go with {grid} positions a sample, and the targets do not"
 
     def _by_row(self, positions: Positions | None) -> Iterator[tuple[int, Tensor | None, bool]]:
-        """For each batch: its rows, its targets with those first, and whether they fit."""
-        ends = list(accumulate(size for size, _ in positions.runs)) if positions else []
+        """For each batch: its outputs' positions, its targets with those first, and if they fit."""
+        frames = [_WHOLE] * sum(samples for samples, _ in self._batches)
+        if positions and not isinstance(positions.frames, str):
+            runs = zip(positions.runs, positions.frames, strict=True)
+            frames = [frame for (samples, _), frame in runs for _ in range(samples)]
         start = 0
         for samples, targets in self._batches:
-            run = bisect_right(ends, start)
-            length, grid = (positions.runs[run][1], positions.grids[run]) if positions else (1, ())
-            arranged = None if targets is None else _rows_first(targets, samples, length, grid)
-            yield samples * length, arranged, targets is None or arranged is not None
-            start += samples
+            frame, *others = set(frames[start : (start := start + samples)])
+            arranged = None if targets is None else _rows_first(targets, samples, frame)
+            yield (
+                samples * frame.size,
+                arranged,
+                not others and (targets is None) == (arranged is None),
+            )
 
     def _fits(self, positions: Positions | None) -> bool:
         """Whether there is a target for each position, or sample, and all are of one form."""
+        if positions and isinstance(positions.frames, str):
+            return False
         forms = set()
         for rows, targets, fits in self._by_row(positions):
             if not fits:
@@ -114,9 +124,12 @@ class Targets:
         else:
             blank = first.new_full((1, first.shape[1]), IGNORED, dtype=torch.long)
         values = torch.cat([blank.expand(n, -1) if p is None else p.to(blank) for n, p in pieces])
+        is_complete = self._complete
         if positions is not None:
-            values = values[positions.index.to(values.device)]
-        labelled = None if self._complete else (~unlabelled(values).any(1)).nonzero()[:, 0]
+            # A row that feeds no output, such as a class token, gets the blank at the end.
+            values = torch.cat([values, blank])[positions.feeds.to(values.device)]
+            is_complete &= bool((positions.feeds >= 0).all())
+        labelled = None if is_complete else (~unlabelled(values).any(1)).nonzero()[:, 0]
         if labelled is None or len(labelled) == len(values):
             return RowTargets(as_targets(values), None, like.dtype)
         if not len(labelled):
@@ -124,23 +137,29 @@ class Targets:
         return RowTargets(as_targets(values[labelled]), labelled, like.dtype)
 
 
-def _rows_first(targets: Tensor, samples: int, length: int, grid: tuple[int, ...]) -> Tensor | None:
-    """A view whose first axes list the `length` positions of each sample, if there is one.
+def _rows_first(targets: Tensor, samples: int, frame: Frame) -> Tensor | None:
+    """A view whose first axes list the outputs' positions, if the targets have those.
 
-    An image is matched only whole: 64 patches are not the rows of a picture that is 64 high.
+    This is the one place where the shapes of targets and of a model's values are compared.
     """
-    if targets.shape[:1] != (samples,) or length == 1:
-        return targets if targets.shape[:1] == (samples * length,) else None
-    sizes = tuple(targets.shape[1:])
-    if grid:
-        if sizes[1:] == grid:
-            return targets.movedim(1, -1)
-        return targets if sizes[: len(grid)] == grid or sizes == (length,) else None
-    if len(sizes) > 2 and sizes[0] <= _MOST_COLOURS < sizes[-1]:
-        return targets.movedim(1, -1) if math.prod(sizes[1:]) == length else None
-    if len(sizes) == 2 and sizes[0] == sizes[1] and not targets.is_floating_point():
-        return targets if math.prod(sizes) == length else None
-    return targets if length in accumulate(sizes, mul) else None
+    grid, sizes = frame.grid, tuple(targets.shape[1:])
+    if targets.shape[:1] != (samples,) or not grid:
+        return targets if targets.shape[:1] == (samples * frame.size,) else None
+    if len(sizes) == len(frame.shape) and tuple(sizes[dim] for dim in frame.dims) == grid:
+        return targets.movedim([1 + dim for dim in frame.dims], list(range(1, 1 + len(grid))))
+    if sizes[: len(grid)] == grid or sizes == (frame.size,):
+        return targets
+    if sizes == (1, *grid):
+        return targets[:, 0]
+    # A picture, for outputs that list its pixels in one row.
+    columns = math.prod(frame.shape) // frame.size
+    is_picture = len(grid) == 1 and frame.size in accumulate(sizes, mul)
+    return targets if is_picture and math.prod(sizes) // frame.size in (1, columns) else None
+
+
+def turned_targets(targets: Tensor, inputs: Tensor) -> Tensor:
+    """Samples first, if they came positions first as `inputs` did before these were turned."""
+    return targets.transpose(0, 1) if targets.shape[:2] == inputs.shape[1::-1] else targets
 
 
 def unlabelled(targets: Tensor) -> Tensor:

@@ -20,8 +20,7 @@ from nhl_lightning.rates.layers import (
 from nhl_lightning.rates.layout import plain_roles
 from nhl_lightning.rates.optimizers import BUILT_FOR, BUILT_LR, NO_DECAY
 from nhl_lightning.rates.rules import Role
-from nhl_lightning.reader import Reading, ScaledParameter
-from nhl_lightning.reader.uses import read_uses
+from nhl_lightning.reader import Reading, ScaledParameter, read_uses
 
 
 def mean_field_param_groups(

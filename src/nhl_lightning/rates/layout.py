@@ -10,7 +10,7 @@ from nhl_lightning.ladder import LadderError
 from nhl_lightning.probe.modules import Model, Modules, is_matrix
 from nhl_lightning.rates.layers import few_samples, read_layers
 from nhl_lightning.rates.rules import Role
-from nhl_lightning.reader.uses import Product, Uses, read_uses
+from nhl_lightning.reader import Product, Uses, read_uses
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
-"""Module and probe in, checked `Ladder` out."""
+"""Module and probe in, checked `Ladder` out: record a tape, plan its layers, take their values."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -10,21 +11,30 @@ from torch import Tensor, nn
 
 from nhl_lightning._compat.modules import is_sharded
 from nhl_lightning.ladder import Ladder, LadderError, Link
-from nhl_lightning.ladder.ladder import numbered_part
 from nhl_lightning.probe.call import Call
 from nhl_lightning.probe.guard import undisturbed
 from nhl_lightning.probe.modules import Model, Modules
-from nhl_lightning.probe.probe import Probe, as_probe
-from nhl_lightning.reader.graph.stored import LayerParameters
-from nhl_lightning.reader.layers.architecture import Architecture, Key
-from nhl_lightning.reader.layers.inspection import refresh
-from nhl_lightning.reader.layers.memory import Memory
-from nhl_lightning.reader.record.tape import Tape, record
+from nhl_lightning.probe.probe import Batch, as_probe
+from nhl_lightning.reader.graph.stored import LayerParameters, embeddings
+from nhl_lightning.reader.layers.find import mixes_samples
+from nhl_lightning.reader.layers.plan import dependent_rows
+from nhl_lightning.reader.passes import Pass, Passes
+from nhl_lightning.reader.record.tape import record
 from nhl_lightning.reader.values.assembly import Assembly, Extras
-from nhl_lightning.reader.values.checks import Check, check_architecture, check_inputs, settle
-from nhl_lightning.reader.values.positions import Sampler
+from nhl_lightning.reader.values.checks import (
+    Check,
+    check_inputs,
+    check_layers,
+    check_samples,
+    settle,
+    trial_samples,
+)
+from nhl_lightning.reader.values.links import Folded, fold
 from nhl_lightning.reader.values.replay import extend_chain
-from nhl_lightning.reader.values.rows import Layout, check_rows
+
+#: What a model raises when it is given rows that it cannot take.
+_REFUSALS = (AssertionError, IndexError, RuntimeError, ValueError)
+_IDLE = "the call does not use it in eval mode"
 
 
 @dataclass
@@ -39,35 +49,37 @@ class Reading:
     #: Every tensor of the model that the pass used, and the embedding tables among them.
     used: list[Tensor]
     embeddings: set[Tensor]
-    #: What is uncertain about the rows, by kind.
+    #: What is uncertain about the numbers, by kind.
     doubts: dict[str, str] = field(default_factory=dict)
-
-
-#: Makes a reading of a ladder and the doubts about its rows.
-_Describer = Callable[[Ladder, dict[str, str]], Reading]
-_IDLE = "the call does not use it in eval mode"
+    #: Whether the links and the samples' independence were checked on this very pass.
+    verified: bool = True
+    #: Whether the model takes the positions of its first tensor before the samples.
+    is_turned: bool = False
+    #: Whether it has recurrent layers or masks of its own, which format 2 holds other rows for.
+    is_revised: bool = False
 
 
 def read_ladder(module: Model, inputs: Any, *, mask: str | None = None) -> Ladder:
     """Read any callable on some inputs, and return a detached snapshot.
 
     `inputs` is one array, a tuple of arguments or a dict of keywords. `mask` names the argument
-    that marks the unpadded positions, if its name is not a usual one. The model runs in eval mode
-    and is left as it was. Raises `LadderError`, with the cause, if it has no hidden layer or its
-    rows depend on each other.
+    that marks the unpadded positions, where neither its name nor its use tells. The model runs in
+    eval mode and is left as it was. Raises `LadderError`, with the cause, if it has no hidden
+    layer or its rows depend on each other.
 
     >>> from torch import nn
     >>> mlp = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
     >>> read_ladder(mlp, torch.randn(5, 3))
     Ladder(rows=5, layers=[8 tanh], reason=None)
     """
-    reading = read(module, as_probe(inputs, mask=mask), Extras(loops=True, gradients=True))
+    extras = Extras(loops=True, gradients=True)
+    reading = read(module, as_probe(inputs, mask=mask), extras, finds_samples=True)
     ladder = reading.ladder.without(settle(reading.checks).failed)
-    ladder = replace(ladder, notes=(*ladder.notes, *reading.doubts.values()))
     with torch.no_grad():
         named = ladder.named_weights.items()
         return replace(
             ladder,
+            notes=(*ladder.notes, *reading.doubts.values()),
             probe=ladder.probe.clone(),
             arguments=tuple(tensor.clone() for tensor in ladder.arguments),
             links=tuple(map(copied, ladder.links)),
@@ -89,12 +101,128 @@ def read(
     differentiable: bool = False,
     trained: Container[Tensor] | None = None,
     around: Sequence[nn.Module] = (),
+    verify: bool = True,
+    finds_samples: bool = False,
 ) -> Reading:
     """Read a model on a `Probe`, or on what `read_ladder` takes, without copying its weights.
 
     `differentiable` connects the links to the model's parameters. `trained` holds the weights that
     are being trained, if that is known. `around` lists further modules to leave as they were.
+    Without `verify`, ops that were checked on this probe before are not checked again.
+    `finds_samples` does the work of `laid_out`, for a probe of one chunk and only where needed.
     """
+    probe = as_probe(inputs)
+    with guarded(model, probe.chunks[0], around) as modules:
+        passes = Passes(model, modules, probe, extras, differentiable, trained, verify)
+        return _read(passes, finds_samples)
+
+
+def _read(passes: Passes, finds_samples: bool) -> Reading:
+    probe, modules = passes.probe, passes.modules
+    # The layers are found on one chunk, which should have several samples and positions.
+    starts = accumulate((chunk.samples for chunk in probe.chunks), initial=0)
+    chunks = dict(zip(probe.chunks, starts, strict=False))
+    call = max(chunks, key=lambda chunk: (chunk.samples > 1, chunk.bytes))
+    one = passes.run(call, chunks.pop(call))
+    plan, tape = one.plan, one.tape
+    if (
+        finds_samples
+        and plan.mixes
+        and (found := _laid_out(passes.model, modules, call)) is not call
+    ):
+        return _read(replace(passes, probe=replace(probe, batches=(Batch(found),))), False)
+
+    links = _links(passes, one)
+    checks, verified = _checked(passes, one, links, alone=call)
+    whole = (probe.batches[0].call if len(probe.batches) == 1 else call).placed(modules)
+    outputs = tape.outputs[0].value.detach()
+    if not passes.extras.inputs and outputs.shape[:-1] != (call.samples,):
+        outputs = outputs.new_empty(0, 0)
+    is_one_tensor = chunks and whole.samples == probe.samples and len(whole.tensors) == 1
+    if is_one_tensor and extend_chain(plan, tape.nodes, whole.tensors[0]):
+        chunks, one.first = {}, 0
+        checks += check_inputs(plan, tape) if verified else []
+    used = [node.stored for node in tape.nodes if node.stored is not None]
+    tables, doubts = embeddings(tape.nodes), tape.doubts
+    assembly = Assembly(plan, tape.nodes, links, probe, passes.extras)
+    assembly.add(plan, tape.nodes, one.take)
+    # Each tape goes before the next is recorded.
+    del one, tape
+    for chunk, start in chunks.items():
+        further = passes.run(chunk, start)
+        more, is_fresh = _checked(passes, further)
+        checks, verified = checks + more, verified and is_fresh
+        assembly.add(further.plan, further.tape.nodes, further.take)
+        del further
+
+    idle = dict.fromkeys(modules.idle_layers(set(used), passes.trained), _IDLE)
+    ladder = assembly.ladder(whole, outputs, idle)
+    parameters = {part: folded.parameters for part, folded in links.items()}
+    doubts |= assembly.doubts
+    is_turned = call.axes[call.per_sample.index(True)] == 1
+    return Reading(
+        ladder, checks, parameters, used, tables, doubts, verified, is_turned, assembly.is_revised
+    )
+
+
+def _links(passes: Passes, one: Pass) -> dict[str, Folded]:
+    with torch.set_grad_enabled(passes.differentiable):
+        return {part: fold(site, one.tape.nodes) for part, site in one.plan.weights.items()}
+
+
+def _checked(
+    passes: Passes, one: Pass, links: Mapping[str, Folded] | None = None, alone: Call | None = None
+) -> tuple[list[Check], bool]:
+    """A pass's checks, and whether they are its own. A few samples of `alone` are run again."""
+    known, plan, tape = one.known, one.plan, one.tape
+    if known.checks is not None and not passes.verify:
+        known.checks = [check for check in known.checks if not check.has_passed]
+        return list(known.checks), False
+    checks = []
+    if alone is not None and not plan.is_independent:
+        few = alone[trial_samples(alone.samples)]
+        try:
+            trial = passes.run(few, None)
+        except torch.OutOfMemoryError:
+            raise
+        except _REFUSALS as error:
+            raise dependent_rows(f" ({few.samples} samples alone gave: {error})") from error
+        checks += check_samples(plan, tape, trial.plan, trial.tape)
+    checks += check_inputs(plan, tape)
+    known.checks = checks + check_layers(plan, tape.nodes, links or _links(passes, one))
+    return list(known.checks), True
+
+
+def laid_out(model: Model, call: Call, around: Sequence[nn.Module] = ()) -> Call:
+    """A call that `Call.of` made, with the `axes` along which the model keeps samples apart.
+
+    These may be second, as in torch's default layout, and an argument as long as the batch may be
+    shared. Later calls of the same form get them from `with_axes`.
+    """
+    if call.possible_axes() == [call.axes]:
+        return call
+    with guarded(model, call, around) as modules:
+        return _laid_out(model, modules, call)
+
+
+def _laid_out(model: Model, modules: Modules, call: Call) -> Call:
+    for axes in call.possible_axes():
+        try:
+            if not mixes_samples(record(model, other := call.with_axes(axes), modules)):
+                if axes == call.axes:
+                    return call
+                record(model, other[trial_samples(other.samples)], modules)
+                return other
+        except torch.OutOfMemoryError:
+            raise
+        except _REFUSALS:
+            continue
+    return call
+
+
+@contextmanager
+def guarded(model: Model, call: Call, around: Sequence[nn.Module] = ()) -> Iterator[Modules]:
+    """The model's modules, ready to be recorded, and as they were afterwards."""
     if not callable(model):
         raise TypeError(f"`module` is a {type(model).__name__}. Pass a module or a function.")
     modules = Modules(model)
@@ -102,97 +230,7 @@ def read(
         raise LadderError("The model has lazy layers with no weights yet. Call it once first.")
     if any(map(is_sharded, modules.all)):
         raise LadderError("The model is sharded. Read it before sharding, or use NHLMonitor.")
-    probe = as_probe(inputs)
-    reader = _Reader(model, modules, probe, extras, differentiable, trained)
-    devices = {tensor.device for tensor in (*modules.tensors, *probe.chunks[0].tensors)}
+    devices = {tensor.device for tensor in (*modules.tensors, *call.tensors)}
     with undisturbed(list(dict.fromkeys([*modules.all, *around])), devices):
-        return reader.read()
-
-
-@dataclass
-class _Reader:
-    model: Model
-    modules: Modules
-    probe: Probe
-    extras: Extras
-    differentiable: bool
-    trained: Container[Tensor] | None
-
-    def __post_init__(self) -> None:
-        self._checks: list[Check] = []
-        self._by_position: dict[Key, bool] = {}
-        self._memory: Memory = self.probe.memo.setdefault("architectures", Memory())
-        self._memory.begin_reading()
-
-    def read(self) -> Reading:
-        chunks = self.probe.chunks
-        # The layout is found on one chunk, which should have several samples and positions.
-        first = max(range(len(chunks)), key=lambda i: (chunks[i].samples > 1, chunks[i].bytes))
-        assembly, describe, is_done = self._read_first(first)
-        for index, chunk in enumerate(() if is_done else chunks):
-            if index != first:
-                self._read_further(assembly, index, chunk)
-        return describe(assembly.ladder(), assembly.doubts)
-
-    def _inspect(self, call: Call) -> tuple[Tape, Architecture]:
-        tape = record(self.model, call.placed(self.modules), self.modules.blocks, self.trained)
-        with torch.set_grad_enabled(self.differentiable):
-            refresh(tape, self.differentiable)
-            return tape, self._memory.architecture(tape, self.modules).folded()
-
-    def _read_first(self, index: int) -> tuple[Assembly, _Describer, bool]:
-        """Also returns what makes a reading of the ladder, and whether that has all its rows."""
-        probe, call = self.probe, self.probe.chunks[index]
-        tape, found = self._inspect(call)
-        self._by_position, self._checks = self._layout(tape, found, call)
-        self._check(tape, found, call.samples)
-        samples, is_done = call.samples, len(probe.chunks) == 1
-        given = probe.batches[0].call.placed(self.modules) if len(probe.batches) == 1 else call
-        if not is_done and given.samples == probe.samples and not tape.branches:
-            is_done = len(given.tensors) == 1 and extend_chain(found, given.tensors[0])
-            if is_done:
-                index, samples = 0, probe.samples
-                self._checks += check_inputs(found, tape.arguments)
-        sampler = partial(Sampler.of, probe, self.model)
-        if probe.mask is not None:
-            sampler()
-        counts = samples, probe.samples
-        assembly = Assembly(found, self._by_position, counts, sampler, self.extras)
-        assembly.add(index, found, samples)
-        return assembly, self._describer(tape, found, given), is_done
-
-    def _layout(self, tape: Tape, found: Architecture, call: Call) -> Layout:
-        if found.rows_are_independent and not tape.branches:
-            return Layout(dict.fromkeys(found.signals(True), False), [])
-        inputs = self.extras.inputs or bool(found.chain)
-        return check_rows(
-            found, call, lambda some: self._inspect(some)[1], branches=tape.branches, inputs=inputs
-        )
-
-    def _read_further(self, assembly: Assembly, index: int, call: Call) -> None:
-        tape, found = self._inspect(call)
-        assembly.add(index, found, call.samples)
-        self._check(tape, found, call.samples)
-
-    def _check(self, tape: Tape, found: Architecture, samples: int) -> None:
-        swapped = {s for key, s in found.signals(True).items() if self._by_position.get(key)}
-        self._checks += check_inputs(found, tape.arguments)
-        self._checks += check_architecture(found, swapped, samples)
-
-    def _describer(self, tape: Tape, found: Architecture, call: Call) -> _Describer:
-        """Takes what a reading needs from a tape, which is then let go."""
-        fields: dict[str, Any] = {"probe": call.tensors[0]}
-        fields["arguments"] = tuple(leaf for leaf in call.leaves if isinstance(leaf, Tensor))
-        if not found.chain and self.extras.inputs:
-            fields |= {"inputs": call.tensors[0], "outputs": tape.outputs[0].value.detach()}
-        wired = found.weights | {numbered_part(n): w for n, w in enumerate(found.chain, 1)}
-        parameters = {part: layer.folded.parameters for part, layer in wired.items()}
-        used = [node.stored for node in tape.nodes if node.stored is not None]
-        idle = dict.fromkeys(self.modules.idle_layers(set(used), self.trained), _IDLE)
-        tables = tape.embeddings
-
-        def describe(ladder: Ladder, doubts: dict[str, str]) -> Reading:
-            ladder = replace(ladder, unmeasured={**idle, **ladder.unmeasured}, **fields)
-            return Reading(ladder, self._checks, parameters, used, tables, doubts)
-
-        return describe
+        modules.stop_observers()
+        yield modules

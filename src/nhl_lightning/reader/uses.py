@@ -8,19 +8,20 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from nhl_lightning.probe.call import Call
-from nhl_lightning.probe.guard import undisturbed
-from nhl_lightning.probe.modules import Model, Modules
-from nhl_lightning.reader.graph.stored import scalar_step
-from nhl_lightning.reader.record import ops
+from nhl_lightning.probe.modules import Model
+from nhl_lightning.reader.graph.dense import recurrent_matrices
+from nhl_lightning.reader.graph.stored import embeddings, scalar_step, unscaled
+from nhl_lightning.reader.read import guarded
 from nhl_lightning.reader.record.nodes import Node, ancestors
+from nhl_lightning.reader.record.ops import Kind
 from nhl_lightning.reader.record.tape import record
 
 #: Parameters that scale a value when they are all scaled alike, each with the constant that lies
 #: between it and the value. The flag marks a matrix, since a table may serve as one too.
 Fold = dict[tuple[Tensor, bool], float]
 
-_PICKS = ops.SELECTIONS | ops.REDUCTIONS | {"expand", "index", "index_select", "repeat"}
-_NORMS = ops.BATCH_NORMS | {"_fused_rms_norm", "native_group_norm", "native_layer_norm"}
+_PICKS = Kind.SELECT | Kind.SPREAD | Kind.GATHER | Kind.LOOKUP
+_NORMS = Kind.BATCH_NORM | Kind.NORM
 
 
 class Product(NamedTuple):
@@ -59,14 +60,13 @@ class Uses:
 
 def read_uses(model: Model, call: Call) -> Uses:
     """From one pass in eval mode, which leaves the model as it was."""
-    modules = Modules(model)
-    with undisturbed(modules.all, {tensor.device for tensor in modules.tensors}):
-        tape = record(model, call.placed(modules), {})
-        return _uses(_Walk(ancestors(tape.outputs)), tape.embeddings, modules)
+    with guarded(model, call) as modules:
+        tape = record(model, call, modules)
+        return _uses(_Walk(ancestors(tape.outputs)), embeddings(tape.nodes))
 
 
-def _uses(walk: "_Walk", looked_up: set[Tensor], modules: Modules) -> Uses:
-    products = dict(walk.products()) | dict(walk.recurrent(modules))
+def _uses(walk: "_Walk", looked_up: set[Tensor]) -> Uses:
+    products = dict(walk.products()) | dict(walk.recurrent())
     tables = {
         tensor: walk.scales.get((tensor, False), 1.0)
         for tensor in (*looked_up, *walk.entrywise())
@@ -99,30 +99,23 @@ class _Walk:
     def products(self) -> Iterator[tuple[Tensor, list[Product]]]:
         found = defaultdict(list)
         for source, weight, _, fan_in in filter(None, map(_as_product, self.nodes)):
-            gains = {key[0]: scale for key, scale in self._own(_unscaled(source)[0]).items()}
+            gains = {key[0]: scale for key, scale in self._own(unscaled(source)[0]).items()}
             for tensor, _ in self.folds[weight]:
                 scale = self.scales.get((tensor, True), 1.0)
                 found[tensor].append(Product(fan_in, scale, not source.trainable, gains))
         return iter(found.items())
 
-    def recurrent(self, modules: Modules) -> Iterator[tuple[Tensor, list[Product]]]:
-        """The matrices of torch's recurrent layers, whose products may be inside one op."""
-        leaves = {node.stored: node for node in self.nodes if _is_parameter(node)}
-        for module in (m for m in modules.all if isinstance(m, nn.RNNBase)):
-            for name, matrix in module.named_parameters():
-                if (
-                    name.startswith("weight")
-                    and matrix in leaves
-                    and (matrix, True) not in self.scales
-                ):
-                    inputs = (p for op in self.users[leaves[matrix]] for p in op.parents)
-                    is_raw = not any(node.varies and node.trainable for node in inputs)
-                    is_first = is_raw and name.startswith("weight_ih_l0")
-                    yield matrix, [Product(matrix.shape[1], 1.0, is_first, {})]
+    def recurrent(self) -> Iterator[tuple[Tensor, list[Product]]]:
+        """The matrices of torch's recurrent layers, whose products are inside one op."""
+        for op in (node for node in self.nodes if node.kind is Kind.RECURRENT):
+            for matrix, _, reads_input in recurrent_matrices(op):
+                is_first = reads_input and not op.parents[0].trainable
+                for tensor in _parameters([matrix]):
+                    yield tensor, [Product(matrix.shape[1], 1.0, is_first, {})]
 
     def entrywise(self) -> Iterator[Tensor]:
         for node in self.nodes:
-            if node.varies and (node.pointwise or node.name in ("cat", *_NORMS)):
+            if node.varies and node.kind in Kind.POINTWISE | Kind.JOIN | _NORMS:
                 constants = ancestors(parent for parent in node.parents if not parent.varies)
                 yield from _parameters(constants)
 
@@ -140,15 +133,15 @@ class _Walk:
         pending, seen = [(end, 1.0)], set()
         while pending:
             node, outer = pending.pop()
-            value, factor = _unscaled(node)
-            factor *= outer
+            value, inner_factor = unscaled(node)
+            factor = float(inner_factor) * outer
             # A stream that is scaled between its blocks is no plain sum of their branches.
             if not _is_sum(value) or (len(self.users[value]) > 1 and abs(factor) != 1):
                 yield node, factor
             elif value not in seen:
                 seen.add(value)
                 first, second = value.parents
-                pending += [(first, factor), (second, factor * value.argument(2, "alpha", 1))]
+                pending += [(first, factor), (second, factor * value.argument("alpha", 1))]
         inner |= seen
 
     def _term(self, node: Node, factor: float, since: int) -> Term:
@@ -176,21 +169,21 @@ class _Walk:
             return {(node.stored, False): 1.0} if _is_parameter(node) else {}
         if (product := _as_product(node)) is not None:
             source, weight, bias, _ = product
-            scaled = self._through(weight, _unscaled(source)[1] * node.kwargs.get("alpha", 1))
+            scaled = self._through(weight, float(unscaled(source)[1]) * node.kwargs.get("alpha", 1))
             return self._joined({(tensor, True): s for (tensor, _), s in scaled.items()}, bias)
         inner, factor = scalar_step(node)
         if inner is not None and (fold := self._through(inner, float(factor))):
             return fold
-        if node.name in _PICKS | ops.EMBEDDINGS and node.parents:
+        if (node.kind in _PICKS or node.name in ("mean", "sum")) and node.parents:
             return self._through(node.parents[0])
-        if node.name in _NORMS:
+        if node.kind in _NORMS:
             gain, bias = (*(a for a in node.args[1:] if a is None or isinstance(a, Node)), None)[:2]
             return self._joined(self._own(gain) if gain else {}, bias)
         if node.name == "mul":
             operands = sorted(node.parents, key=lambda parent: not parent.varies)
             return next(filter(None, map(self._own, operands)), {})
         if node.name in ("add", "sub") and len(node.parents) == 2:
-            alpha = node.argument(2, "alpha", 1)
+            alpha = node.argument("alpha", 1)
             return self._joined(self._through(node.parents[0]), node.parents[1], alpha)
         return {}
 
@@ -204,24 +197,20 @@ class _Walk:
 
 def _as_product(node: Node) -> tuple[Node, Node, Node | None, int] | None:
     """The input, the weight, the bias and the fan-in."""
-    if node.name in ops.CONVOLUTIONS:
+    if node.kind is Kind.CONVOLUTION:
         source, weight, bias = node.args[:3]
         channels = source.shape[1] // node.args[8]
         return source, weight, bias, channels * weight.shape[2:].numel()
-    if node.name not in ops.PRODUCTS:
+    if node.name == "_grouped_mm" and not node.parents[1].varies:
+        # The experts of a mixture.
+        return node.parents[0], node.parents[1], None, node.parents[0].shape[-1]
+    if node.kind is not Kind.PRODUCT:
         return None
     *added, left, right = node.parents
     if left.varies and right.varies:
         return None
     source, weight = (right, left) if right.varies else (left, right)
     return source, weight, next(iter(added), None), left.shape[-1]
-
-
-def _unscaled(node: Node) -> tuple[Node, float]:
-    factor = 1.0
-    while (step := scalar_step(node))[0] is not None:
-        node, factor = step[0], factor * float(step[1])
-    return node, factor
 
 
 def _is_sum(node: Node) -> bool:

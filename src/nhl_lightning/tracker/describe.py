@@ -4,11 +4,11 @@ from nhl_lightning.ladder import Rung
 from nhl_lightning.ladder.ladder import number_of
 from nhl_lightning.probe.probe import Probe
 from nhl_lightning.quantities.context import Context
+from nhl_lightning.quantities.undefined import row_targets
 from nhl_lightning.rates.effective import RateReport
 from nhl_lightning.results import Results
 from nhl_lightning.results.markdown import listed
 from nhl_lightning.results.results import FeatureSet, Weights
-from nhl_lightning.tracker.explain import row_targets
 
 
 def describe(results: Results, context: Context, probe: Probe, rates: RateReport) -> None:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from jaxtyping import Float
 from torch import Tensor
 
-from nhl_lightning.reader.record import ops
 from nhl_lightning.reader.record.nodes import Node
+from nhl_lightning.reader.record.ops import Kind
 
 
 class Axis(NamedTuple):
@@ -48,7 +48,7 @@ def dims_of(shape: Sequence[int], axis: Axis) -> list[int] | None:
 
 def permutation(node: Node) -> list[int] | None:
     """The input dimension of each output dimension, if the op changes the order of values."""
-    if node.name not in ops.PERMUTATIONS or len(node.shape) < 2:
+    if node.kind is not Kind.PERMUTE or len(node.shape) < 2:
         return None
     order = list(range(len(node.shape)))
     if node.name == "permute":
@@ -77,12 +77,21 @@ def backward(node: Node, axis: Axis | None) -> Axis | None:
 
 
 def across(node: Node, source: Node, axis: Axis | None) -> Axis | None:
-    """The axis after an opaque op that keeps its input's shape, or takes a part of it."""
+    """The axis after an op that keeps its input's shape, takes a part of it, or resizes others."""
     if axis is None or source.shape == node.shape:
         return axis
-    keeps_dims = node.name in ops.SELECTIONS and len(source.shape) == len(node.shape)
-    dims = dims_of(source.shape, axis) if keeps_dims else None
-    return None if dims is None else axis_over(node.shape, dims)
+    dims = dims_of(source.shape, axis) if len(source.shape) == len(node.shape) else None
+    is_kept = bool(dims) and all(source.shape[dim] == node.shape[dim] for dim in dims or ())
+    is_cut = dims is not None and node.kind is Kind.SELECT
+    return axis_over(node.shape, dims or []) if is_kept or is_cut else None
+
+
+def acted_on(node: Node) -> list[int]:
+    """The dimensions of its input along which a reduction, a softmax or a scan works."""
+    dims, named = range(len(node.parents[0].shape)), node.argument("dim")
+    named = -1 if named is None and node.kind is Kind.SCAN else named
+    listed = [named] if isinstance(named, int) else named or dims
+    return sorted(dims[dim] for dim in listed) if dims else []
 
 
 def features(values: Tensor, axis: Axis) -> Float[Tensor, "rows width"]:
@@ -99,6 +108,8 @@ def varying_dims(constant: Tensor) -> set[int]:
 
 def per_feature(constant: Tensor, shape: Sequence[int], axis: Axis) -> Tensor | None:
     """A constant broadcast to `shape`, as one number or one a feature; None if it is neither."""
+    if constant.ndim == 1 and axis == (len(constant), 1) and shape[-1] == axis.width > 1:
+        return constant if constant.stride(0) else constant[0]
     spread = constant.expand(*shape) if shape else constant
     varying = varying_dims(spread)
     dims = dims_of(shape, axis) if varying else []

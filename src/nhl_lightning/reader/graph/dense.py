@@ -3,13 +3,23 @@
 import math
 from dataclasses import dataclass, replace
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from nhl_lightning.reader.graph.axis import Axis, axis_of, axis_over, permutation, varying_dims
-from nhl_lightning.reader.graph.stored import Scale, scalar_step
-from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.graph.axis import (
+    Axis,
+    acted_on,
+    axis_of,
+    axis_over,
+    permutation,
+    varying_dims,
+)
+from nhl_lightning.reader.graph.stored import Scale, scalar_step, unscaled
 from nhl_lightning.reader.record.nodes import Node
+from nhl_lightning.reader.record.ops import Kind, Op
+
+_MERGED = Op("low-rank sum", Kind.OPAQUE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,28 +39,28 @@ class Dense:
 
 
 def as_dense(node: Node) -> Dense | None:
-    if node.value.is_complex():
+    if node.dtype.is_complex:
         return None
-    if node.name in ops.PRODUCTS:
+    if node.kind is Kind.PRODUCT:
         dense = _matrix_product(node)
         return dense and (_with_bias_column(dense) or dense)
     if node.name == "add":
         return _with_low_rank_branch(node)
-    if node.name in ops.REDUCTIONS:
+    if node.name in ("mean", "sum"):
         return _summed_product(node)
     # A scalar input needs no sum: x * z is the first layer.
-    if node.name == "mul" and any(p.varies and _spreads(node, p) for p in node.parents):
+    if node.name == "mul" and any(p.varies and node.size > p.size for p in node.parents):
         return _broadcast(node, node, [], 1.0)
     return None
 
 
 def as_convolution(op: Node) -> Dense | None:
     """The map from one patch to one pixel."""
-    if op.name not in ops.CONVOLUTIONS or op.value.is_complex():
+    if op.kind is not Kind.CONVOLUTION or op.dtype.is_complex:
         return None
     source, weight, bias = op.args[:3]
     transposed, groups = op.args[6], op.args[8]
-    if (transposed and groups > 1) or (bias is not None and bias.varies):
+    if (transposed and groups > 1) or weight.varies or (bias is not None and bias.varies):
         return None
     matrix = (weight.value.transpose(0, 1) if transposed else weight.value).flatten(1)
     sides = (axis_of(node.shape[1], math.prod(node.shape[2:])) for node in (source, op))
@@ -59,24 +69,31 @@ def as_convolution(op: Node) -> Dense | None:
     return Dense(op, source, weight, matrix, next(sides), next(sides), bias=bias)
 
 
+def recurrent_matrices(op: Node) -> list[tuple[Node, Node | None, bool]]:
+    """Each matrix of a recurrent call, with its bias and whether it reads the call's input."""
+    at = next((i for i, arg in enumerate(op.args) if i > 1 and isinstance(arg, list)), 0)
+    stored = op.args[at] if at else [arg for arg in op.args[2:] if arg is not None]
+    layers, ways = (op.args[at + 2], 1 + op.args[at + 5]) if at else (1, 1)
+    each = len(stored) // (layers * ways)
+    # The biases come two places after their matrices.
+    biases = [node if len(node.shape) == 1 else None for node in stored[2:]] + [None, None]
+    return [
+        (node, bias, index % each == 0 and index < each * ways)
+        for index, (node, bias) in enumerate(zip(stored, biases, strict=True))
+        if len(node.shape) == 2
+    ]
+
+
 def unit_readout(node: Node, axis: Axis) -> Dense | None:
     """A sum or mean over the features, as a layer whose weights are all 1."""
-    if node.name not in ops.REDUCTIONS:
+    if node.name not in ("mean", "sum"):
         return None
     source = node.parents[0]
-    if axis_over(source.shape, reduced_dims(node)) != axis:
+    if axis_over(source.shape, acted_on(node)) != axis:
         return None
     scale = 1 / axis.width if node.name == "mean" else 1.0
-    return Dense(node, source, None, node.value.new_ones(1, axis.width), axis, Axis(1, 1), scale)
-
-
-def reduced_dims(node: Node) -> list[int]:
-    dims = range(len(node.parents[0].shape))
-    return sorted(dims[dim] for dim in node.argument(1, "dim") or dims) if dims else []
-
-
-def _spreads(product: Node, operand: Node) -> bool:
-    return product.value.numel() > operand.value.numel()
+    ones = torch.ones(1, axis.width, dtype=node.dtype, device=node.device)
+    return Dense(node, source, None, ones, axis, Axis(1, 1), scale)
 
 
 def _matrix_product(node: Node) -> Dense | None:
@@ -97,17 +114,9 @@ def _matrix_product(node: Node) -> Dense | None:
     return Dense(node, source, weight, matrix, *axes, node.kwargs.get("alpha", 1), bias, beta)
 
 
-def _unscaled(node: Node) -> tuple[Node, Scale]:
-    """(earlier node, factor), going back over casts, reshapes and plain factors."""
-    scale: Scale = 1.0
-    while not permutation(node) and (step := scalar_step(node))[0] is not None:
-        node, scale = step[0], scale * step[1]
-    return node, scale
-
-
 def _with_bias_column(dense: Dense) -> Dense | None:
     """[u, 1] Wᵀ, as a layer on u whose bias is a column of W."""
-    joined, scale = _unscaled(dense.source)
+    joined, scale = unscaled(dense.source, permutes=False)
     width = dense.axis_in.width
     if (
         dense.weight is None
@@ -121,15 +130,16 @@ def _with_bias_column(dense: Dense) -> Dense | None:
         return None
     if joined.name == "cat" and len(joined.parents) == 2:
         leads = joined.parents[1].varies
-        if varying_dims(joined.parents[not leads].value):
+        if varying_dims(ones := joined.parents[not leads].value):
             return None
-    elif joined.name == "constant_pad_nd" and joined.argument(2, "value"):
+        number = ones.detach()[(0,) * ones.ndim]
+    elif joined.name == "constant_pad_nd" and (number := joined.argument("value")):
         leads = bool(joined.args[1][0])
     else:
         return None
     column, rest = (0, slice(1, None)) if leads else (-1, slice(-1))
     scale = dense.scale * scale
-    values = dense.matrix[:, column] * joined.value.detach().flatten()[column] * scale
+    values = dense.matrix[:, column] * number * scale
     bias = Node(values, dense.node.order, trainable=dense.weight.trainable)
     matrix, axis = dense.matrix[:, rest], axis_of(width - 1, 1)
     return replace(dense, source=varying[0], matrix=matrix, axis_in=axis, scale=scale, bias=bias)
@@ -139,14 +149,14 @@ def _with_low_rank_branch(node: Node) -> Dense | None:
     """base(u) + up(down(u)), as one layer with their summed weight."""
     if len(node.parents) != 2 or not all(p.varies and p.shape == node.shape for p in node.parents):
         return None
-    terms = [(node.parents[0], 1.0), (node.parents[1], node.argument(2, "alpha", 1))]
+    terms = [(node.parents[0], 1.0), (node.parents[1], node.argument("alpha", 1))]
     for main, side in (terms, terms[::-1]):
         up = _scaled_dense(*side)
         down = up and _scaled_dense(up.source)
         base = down and _scaled_dense(*main, branched=True)
         if not (base and up and down) or base.node is down.node:
             continue
-        (source, ours), (other, theirs) = _unscaled(base.source), _unscaled(down.source)
+        (source, ours), (other, theirs) = (unscaled(d.source, permutes=False) for d in (base, down))
         if source is not other or down.axis_in != base.axis_in or down.axis_out != up.axis_in:
             continue
         branch = (up.matrix * (up.scale * down.scale * theirs)) @ down.matrix
@@ -162,9 +172,7 @@ def _with_low_rank_branch(node: Node) -> Dense | None:
 
 
 def _made_of(values: Tensor, layer: Node, operands: list[Node | None]) -> Node:
-    node = Node(values, layer.order, "low-rank sum", parents=tuple(filter(None, operands)))
-    node.inherit()
-    return node
+    return Node(values, layer.order, _MERGED, parents=tuple(filter(None, operands)))
 
 
 def _shift(dense: Dense) -> Tensor:
@@ -177,10 +185,10 @@ def _scaled_dense(node: Node, factor: float = 1.0, *, branched: bool = False) ->
 
     `branched` allows one that has a low-rank branch itself.
     """
-    inner, scale = _unscaled(node)
+    inner, scale = unscaled(node, permutes=False)
     varying = [parent for parent in inner.parents if parent.varies]
     dense = None
-    if inner.name in ops.PRODUCTS or (branched and inner.name == "add" and len(varying) == 2):
+    if inner.kind is Kind.PRODUCT or (branched and inner.name == "add" and len(varying) == 2):
         dense = as_dense(inner)
     elif inner.name == "add" and len(inner.parents) == 2 and len(varying) == 1 and not inner.kwargs:
         bare, bias = _scaled_dense(varying[0]), min(inner.parents, key=lambda p: p.varies)
@@ -197,7 +205,7 @@ def _scaled_dense(node: Node, factor: float = 1.0, *, branched: bool = False) ->
 
 def _summed_product(node: Node) -> Dense | None:
     product = node.parents[0]
-    dims = reduced_dims(node)
+    dims = acted_on(node)
     scale: Scale = 1 / math.prod(product.shape[d] for d in dims) if node.name == "mean" else 1.0
     while True:
         inner, factor = scalar_step(product)

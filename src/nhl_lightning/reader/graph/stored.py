@@ -1,15 +1,18 @@
 """Trace a constant operand back to the tensors that the model stores."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.graph.axis import permutation
 from nhl_lightning.reader.record.nodes import Node, ancestors
+from nhl_lightning.reader.record.ops import Kind
 
 #: A scale that lives in a tensor stays there, so that reading it does not sync the host.
 Scale = float | Tensor
+#: With one input and as many values out as in, these keep every value in its row-major place.
+_IN_ORDER = Kind.RESHAPE | Kind.SELECT | Kind.SPREAD | Kind.JOIN
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,18 +51,26 @@ def scalar_step(node: Node) -> tuple[Node | None, Scale]:
     return None, 1.0
 
 
+def unscaled(node: Node, *, permutes: bool = True) -> tuple[Node, Scale]:
+    """(earlier node, factor), going back over all that `scalar_step` knows."""
+    scale: Scale = 1.0
+    while (step := scalar_step(node))[0] is not None and (permutes or not permutation(node)):
+        node, scale = step[0], scale * step[1]
+    return node, scale
+
+
 def trace(node: Node | None) -> tuple[ScaledParameter, ...] | None:
     """The stored tensors behind a constant; None unless it is linear in them, value by value."""
     if node is None or not node.parents:
         return () if node is None or node.stored is None else (ScaledParameter(node.stored, 1.0),)
     inner, factor = scalar_step(node)
     part = ""
-    if inner is None and node.name in ("cat", "stack"):
+    if inner is None and node.kind is Kind.JOIN:
         pieces = [trace(parent) for parent in node.parents]
         return None if None in pieces else tuple(s for piece in pieces for s in piece or ())
-    if inner is None and node.name in ops.SELECTIONS:
+    if inner is None and node.kind is Kind.SELECT:
         inner, part = node.parents[0], f"{node.name}{node.args[1:]}{node.slot}"
-    elif inner is None and node.name in ("expand", "repeat"):
+    elif inner is None and node.kind is Kind.SPREAD:
         inner = node.parents[0]
     elif inner is None and node.name in ("add", "mul", "div") and "alpha" not in node.kwargs:
         # A fixed mask or offset leaves one tensor to train.
@@ -81,7 +92,7 @@ def identity(weight: Node | None) -> Hashable:
     if found := trace(weight):
         return frozenset((id(item.tensor), item.part) for item in found)
     leaves = [node for node in ancestors([weight]) if not node.parents]
-    return frozenset(node.order for node in leaves if node.value.numel() > 1)
+    return frozenset(node.order for node in leaves if node.size > 1)
 
 
 def parameters_of(weight: Node) -> list[Tensor]:
@@ -90,12 +101,18 @@ def parameters_of(weight: Node) -> list[Tensor]:
         weight = weight.parents[0]
     leaves = [node for node in ancestors([weight]) if node.stored is not None]
     own = [node for node in leaves if node.trainable or isinstance(node.stored, nn.Parameter)]
-    large = [node for node in own if node.value.numel() > 1 or weight.value.numel() == 1]
+    large = [node for node in own if node.size > 1 or weight.size == 1]
     return [node.stored for node in large if node.stored is not None]
 
 
+def embeddings(nodes: Iterable[Node]) -> set[Tensor]:
+    """The tables that rows are looked up in."""
+    tables = (node.parents[0] for node in nodes if node.kind is Kind.LOOKUP)
+    return {tensor for table in tables for tensor in parameters_of(table)}
+
+
 def _is_number(node: Node) -> bool:
-    return not node.varies and node.value.numel() == 1
+    return not node.varies and node.size == 1
 
 
 def _operands(node: Node) -> tuple[Node | float, Node | float]:
@@ -103,20 +120,19 @@ def _operands(node: Node) -> tuple[Node | float, Node | float]:
     first, second = node.args[:2]
     if node.name == "mul" and isinstance(first, Node) and isinstance(second, Node):
         main, other = sorted(
-            (first, second), key=lambda n: (n.varies, n.value.numel(), n.trainable), reverse=True
+            (first, second), key=lambda n: (n.varies, n.size, n.trainable), reverse=True
         )
         return main, other
     return first, second
 
 
-def _keeps_values(node: Node) -> bool:
-    before, after = node.parents[0].value, node.value
-    if node.name == "_to_copy":
-        return before.is_floating_point() and after.is_floating_point()
-    same = before.numel() == after.numel() and before.dtype == after.dtype
-    return same and node.name in ops.RESHAPES
-
-
 def is_layout(node: Node) -> bool:
     """Whether an op only casts or rearranges its one input."""
-    return len(node.parents) == 1 and (node.name in ops.PERMUTATIONS or _keeps_values(node))
+    if len(node.parents) != 1:
+        return False
+    (before,) = node.parents
+    if node.name == "_to_copy":
+        return before.dtype.is_floating_point and node.dtype.is_floating_point
+    keeps_order = node.kind in _IN_ORDER or node.name in ("mean", "sum")
+    is_whole = before.size == node.size and before.dtype == node.dtype
+    return node.kind is Kind.PERMUTE or (keeps_order and is_whole)

@@ -10,10 +10,10 @@ from torch import Tensor
 from nhl_lightning.ladder import Activation, LadderError
 from nhl_lightning.ladder.activations import CATALOGUE, identify
 from nhl_lightning.reader.graph.axis import varying_dims
-from nhl_lightning.reader.graph.op_graph import OpGraph
+from nhl_lightning.reader.graph.graph import Graph
 from nhl_lightning.reader.graph.stored import is_layout
-from nhl_lightning.reader.record import ops
 from nhl_lightning.reader.record.nodes import Node
+from nhl_lightning.reader.record.ops import Kind
 
 
 def _no_single_function(_: Tensor) -> NoReturn:
@@ -63,14 +63,14 @@ class _Program:
         return results[-1]
 
 
-def name_activation(graph: OpGraph, start: Node, end: Node) -> tuple[Activation, float]:
+def name_activation(graph: Graph, start: Node, end: Node) -> tuple[Activation, float]:
     """σ and the gain with end = gain · σ(start)."""
     if start is end:
         return CATALOGUE["identity"], 1.0
-    between = sorted(graph.before([end], stop=start) - {start}, key=lambda node: node.order)
+    between = graph.before(end, stop=start)
     constants = [parent for node in between for parent in node.parents if not parent.varies]
     if any(varying_dims(node.value) for node in constants) or any(
-        node.name in ops.BATCH_NORMS for node in between
+        node.kind is Kind.BATCH_NORM for node in between
     ):
         return PER_NEURON, 1.0
     results = {start: _Result(0)}
@@ -89,7 +89,7 @@ def name_activation(graph: OpGraph, start: Node, end: Node) -> tuple[Activation,
             results[node] = results[node.parents[0]]
             continue
         kwargs = tuple((k, operand(v)) for k, v in node.kwargs.items() if k != "device")
-        steps.append((node.op, tuple(map(operand, node.args)), kwargs))
+        steps.append((node.op.pure, tuple(map(operand, node.args)), kwargs))
         results[node] = _Result(len(steps))
     return _identified(_Program(tuple(steps)))
 

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nhl_lightning.functional.precision import widened
+from nhl_lightning.reader.record.ops import LEAF, Kind, Op
+
 HALF = (torch.float16, torch.bfloat16)
 
 
@@ -15,10 +18,7 @@ class Node:
     value: Tensor
     #: The position on the tape; parents come first.
     order: int
-    #: The ATen op's name, without the underscore of an in-place variant. Empty for a leaf.
-    name: str = ""
-    #: Computes the value again from `args` and `kwargs`, with no side effect.
-    op: Callable[..., Any] | None = None
+    op: Op = LEAF
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     #: Which of the op's outputs this is, if it has several.
@@ -32,16 +32,18 @@ class Node:
     trained: bool = False
     #: Whether it is, or follows from, a gradient that the forward pass took.
     is_gradient: bool = False
-    pointwise: bool = False
     #: For a leaf, the model's own tensor.
     stored: Tensor | None = None
+    #: These outlast a value that is dropped.
+    name: str = field(init=False)
+    kind: Kind = field(init=False)
+    shape: torch.Size = field(init=False)
+    dtype: torch.dtype = field(init=False)
+    device: torch.device = field(init=False)
 
-    @property
-    def shape(self) -> torch.Size:
-        return self.value.shape
-
-    def inherit(self) -> None:
-        """Take the flags from the parents."""
+    def __post_init__(self) -> None:
+        self.name, self.kind = self.op.name, self.op.kind
+        self.hold(self.value)
         for parent in self.parents:
             self.varies |= parent.varies
             self.is_gradient |= parent.is_gradient
@@ -49,15 +51,35 @@ class Node:
                 self.trainable |= parent.trainable
                 self.trained |= parent.trained
 
-    def argument(self, position: int, name: str, default: Any = None) -> Any:
+    def hold(self, value: Tensor) -> None:
+        self.value, self.dtype, self.device = value, value.dtype, value.device
+        self.shape = torch.Size([value.numel()]) if value.is_nested else value.shape
+
+    @property
+    def size(self) -> int:
+        return self.shape.numel()
+
+    def argument(self, name: str, default: Any = None) -> Any:
+        """By its name in the op's schema."""
+        position = self.op.arguments.index(name) if name in self.op.arguments else len(self.args)
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
+    def rerun(self, resolve: Callable[[Any], Any]) -> Tensor:
+        """Call the op again, on what `resolve` makes of each argument."""
 
-def _mapped(function: Callable[[Any], Any], argument: Any) -> Any:
-    """Apply a function to an op's argument, or to each item if it is a list."""
-    if isinstance(argument, list | tuple):
-        return [function(item) for item in argument]
-    return function(argument)
+        def mapped(argument: Any) -> Any:
+            if type(argument) in (list, tuple):
+                return type(argument)(map(mapped, argument))
+            return resolve(argument)
+
+        kwargs = {key: mapped(item) for key, item in self.kwargs.items()}
+        result = self.op.pure(*map(mapped, self.args), **kwargs)
+        value: Tensor = result if self.slot is None else result[self.slot]
+        return value
+
+
+def in_order(nodes: Iterable[Node]) -> list[Node]:
+    return sorted(nodes, key=lambda node: node.order)
 
 
 def ancestors(ends: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
@@ -70,30 +92,43 @@ def ancestors(ends: Iterable[Node], stop: Callable[[Node], bool] | None = None) 
             fresh = {parent for parent in node.parents if parent not in seen}
             seen |= fresh
             pending += fresh
-    return sorted(seen, key=lambda node: node.order)
+    return in_order(seen)
 
 
 def evaluate(node: Node, replaced: Mapping[Node, Tensor]) -> Tensor:
     """Run a node's op again, in at least float32, with some of its parents' values replaced."""
-    assert node.op is not None
 
     def resolve(argument: Any) -> Any:
         if isinstance(argument, Node):
             return replaced.get(argument, argument.value)
+        if argument is True and node.kind is Kind.SOFTMAX:
+            return False  # half_to_float
         return torch.float32 if isinstance(argument, torch.dtype) and argument in HALF else argument
 
-    args = [_mapped(resolve, argument) for argument in node.args]
-    if node.name in ("_softmax", "_log_softmax"):
-        args[2] = False  # half_to_float
-    result = node.op(*args, **{key: _mapped(resolve, item) for key, item in node.kwargs.items()})
-    value: Tensor = result if node.slot is None else result[node.slot]
-    return value
+    return node.rerun(resolve)
 
 
-def recompute(nodes: Iterable[Node]) -> None:
-    """Evaluate nodes again from the model's own tensors, in at least float32."""
-    for node in nodes:
-        if node.op is not None:
-            node.value = evaluate(node, {})
-        elif node.value.dtype in HALF:
-            node.value = node.value.float()
+def widen(nodes: Iterable[Node]) -> bool:
+    """Evaluate a pass in half precision again, in float32, from the model's own tensors.
+
+    Returns whether a kernel refused that, so that its results stay rounded.
+    """
+    seen, is_rounded = {node: node.value for node in nodes}, False
+
+    def as_seen(argument: Any) -> Any:
+        return seen[argument] if isinstance(argument, Node) else argument
+
+    for node, old in seen.items():
+        value = widened(old) if old.is_floating_point() else old
+        try:
+            again = evaluate(node, {}) if node.parents else value
+        except (RuntimeError, AssertionError) as error:
+            if node.kind is not Kind.OPAQUE or isinstance(error, torch.OutOfMemoryError):
+                raise
+            again, is_rounded = value, True
+        is_computed = node.varies and node.parents and not node.op.is_view
+        if is_computed and again is not value and again.shape == old.shape:
+            # Where the op does not give what the model went on with, a kernel has written there.
+            again = again.where(node.rerun(as_seen) == old, value)
+        node.hold(again)
+    return is_rounded

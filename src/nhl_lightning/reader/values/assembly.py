@@ -1,25 +1,27 @@
 """Build one ladder from the chunks of a probe, keeping only its rows of each."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from nhl_lightning.ladder import Ladder, Rung, WeightLayer
-from nhl_lightning.ladder.ladder import number_of, numbered_part
 from nhl_lightning.ladder.link import times
-from nhl_lightning.reader.graph.signal import Signal
-from nhl_lightning.reader.layers.architecture import Architecture, Key
-from nhl_lightning.reader.record import ops
+from nhl_lightning.probe.call import Call
+from nhl_lightning.probe.probe import Probe
+from nhl_lightning.reader.layers.plan import MIXED_ROWS, Plan, Signal, dependent_rows, signals
 from nhl_lightning.reader.record.nodes import Node
-from nhl_lightning.reader.values.positions import Collector, Sampler, joined
+from nhl_lightning.reader.values.links import Folded
 from nhl_lightning.reader.values.replay import loop_radii, output_gradients
-from nhl_lightning.reader.values.rows import MIXED_ROWS, dependent_rows
+from nhl_lightning.reader.values.sampling import Choice, Collector, Taken, joined, most_rows
 
 #: The most gradient values to hold for the tangent kernel: 1 GB in float32.
 _MOST_GRADIENTS = 2**28
+
+#: A part, and which of its signals.
+Key = tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -33,181 +35,166 @@ class Extras:
     #: The outputs' gradients, outside a chain.
     gradients: bool = False
 
+    def signals(self, plan: Plan) -> dict[Key, Signal]:
+        """Those to take rows of."""
+        found = signals(plan.features, plan.weights if self.inputs else {})
+        return {key: signal for key, signal in found.items() if signal in plan.layouts}
+
+    def replays(self, plan: Plan) -> bool:
+        """Whether ops will be run again, for which a tape must keep all its values."""
+        has_loops = self.loops and any(site.states for site in plan.features.values())
+        return has_loops or (self.gradients and isinstance(plan.logits, int))
+
 
 class Assembly:
     """Holds no node, so that each chunk's tape can go before the next one is recorded."""
 
     def __init__(
         self,
-        found: Architecture,
-        by_position: dict[Key, bool],
-        samples: tuple[int, int],
-        sampler: Callable[[], Sampler],
+        plan: Plan,
+        nodes: Sequence[Node],
+        links: Mapping[str, Folded],
+        probe: Probe,
         extras: Extras,
     ) -> None:
-        """`samples` counts those of the first chunk, and those of the whole probe."""
-        self._by_position, self._extras = by_position, extras
-        self._device = device = next(iter(found.hidden.values())).after.node.value.device
-        signals = found.signals(extras.inputs)
-        keys = [key for key in signals if key in by_position]
-        self._collectors: dict[Key, Collector] = {}
-        if any(signals[key].rows > samples[0] for key in keys):
-            self._collectors = {k: Collector(sampler(), device, k[1] == "after") for k in keys}
-        #: By chunk: rows where each sample has just one, and what is computed for whole chunks.
-        self._plain: dict[Key, dict[int, Tensor]] = defaultdict(dict)
-        self._chunks, self._numbering, self._reordered = 0, found.numbering, found.reordered
-        self._no_gradients = (
-            _no_gradients(found, samples) if extras.gradients else "none were taken"
-        )
-        parts = {wired.op: part for part, wired in found.weights.items()}
-        parts |= {wired.op: numbered_part(n) for n, wired in enumerate(found.chain, 1)}
-        nothing = torch.empty(0, 0, device=device)
-        self._gains = {part: layer.gain for part, layer in found.hidden.items()}
-        self._rungs = {
-            part: Rung(
-                nothing,
-                nothing,
-                layer.activation,
-                tied=layer.tied,
-                name=layer.name,
-                kind=layer.kind,
-                order=layer.after.node.order,
-                own_weights=tuple(parts[op] for op in layer.own if op in parts),
-            )
-            for part, layer in found.hidden.items()
-        }
-        self._weights = {
-            part: WeightLayer(
-                wired.link.to(device), wired.role, is_convolution=wired.op.name in ops.CONVOLUTIONS
-            )
-            for part, wired in found.weights.items()
-        }
-        links = tuple(wired.link.to(device) for wired in found.chain)
-        self._ladder = Ladder(
-            *(nothing, nothing, nothing, (), links, found.reason, tuple(found.notes)),
-            shares_weights=found.shares_weights,
-            pools_tokens=bool(self._collectors) and found.output_rows <= samples[0],
-            unmeasured=found.unmeasured,
-        )
+        """From the first chunk."""
+        self._plan, self._links, self._extras = plan, links, extras
+        self._device = nodes[next(iter(plan.features.values())).after.at].device
+        self._samples, rows = probe.samples, most_rows(probe)
+        self._collectors = {key: Collector(self._samples, rows) for key in extras.signals(plan)}
+        #: What is computed for whole chunks, by the place of their first samples.
+        self._computed: dict[Key, dict[int, Tensor]] = defaultdict(dict)
+        self._chunks = 0
+        self._no_gradients = None if extras.gradients else "none were taken"
 
-    def add(self, chunk: int, found: Architecture, samples: int) -> None:
-        if found.numbering != self._numbering:
+    def add(
+        self, plan: Plan, nodes: Sequence[Node], take: Callable[[Key, Signal], tuple[Choice, Taken]]
+    ) -> None:
+        if plan.depth != self._plan.depth:
             raise dependent_rows(" (other samples take another path through it)")
-        self._chunks += 1
-        for key, signal in found.signals(self._extras.inputs).items():
-            if key in self._by_position and signal.rows % samples == 0:
-                self._add_rows(chunk, found, key, signal, samples)
-        for part, layer in found.hidden.items() if self._extras.loops else ():
-            if layer.states:
-                self._plain[part, "radii"][chunk] = loop_radii(*layer.states).to(self._device)
-        if self._no_gradients is None and isinstance(found.logits, Node):
-            self._add_gradients(chunk, found, found.logits)
+        self._chunks, choice = self._chunks + 1, None
+        for key, signal in self._extras.signals(plan).items():
+            if collector := self._collectors.get(key):
+                choice, (rows, means) = take(key, signal)
+                collector.add(
+                    choice, self._here(rows), None if means is None else self._here(means)
+                )
+        if choice is not None:
+            self._add_derivatives(plan, nodes, choice.first, choice.samples)
 
-    @property
-    def doubts(self) -> dict[str, str]:
-        """What is uncertain about the feature sets' rows, by kind."""
-        layers = {part: c for (part, use), c in self._collectors.items() if use == "after"}
-        doubt = next((c.doubt for c in layers.values() if c.doubt), None)
-        moved = [p for p, c in layers.items() if c.has_mask and p in self._reordered.since_inputs]
-        if moved and not doubt:
-            doubt = (
-                f"The model reorders its positions before `{'`, `'.join(moved)}`, and the mask is "
-                "applied there in the inputs' order. If the padding moves too, those layers' "
-                "numbers are wrong: use a probe without padding."
-            )
-        return {"mask": doubt} if doubt else {}
-
-    def ladder(self) -> Ladder:
-        rungs = {part: self._rung(part) for part in self._rungs}
-        lost = [part for part, rung in rungs.items() if rung is None]
-        if any(number_of(part) is not None for part in lost) or len(lost) == len(rungs):
-            raise dependent_rows()
-        kept = {part: rung for part, rung in rungs.items() if rung is not None}
-        weights = {
-            part: replace(
-                w, inputs=self._rows(part, "inputs"), gradients=self._rows(part, "gradients")
-            )
-            for part, w in self._weights.items()
-        }
-        inputs, outputs = (self._rows("", use) for use in ("inputs", "outputs"))
-        return replace(
-            self._ladder,
-            inputs=self._ladder.inputs if inputs is None else inputs,
-            outputs=self._ladder.outputs if outputs is None else outputs,
-            rungs=tuple(rung for part, rung in kept.items() if number_of(part) is not None),
-            named_rungs={part: rung for part, rung in kept.items() if number_of(part) is None},
-            named_weights=weights,
-            unmeasured={**self._ladder.unmeasured, **dict.fromkeys(lost, MIXED_ROWS)},
-            no_gradients=self._no_gradients,
-        )
-
-    def _add_gradients(self, chunk: int, found: Architecture, logits: Node) -> None:
+    def _add_derivatives(self, plan: Plan, nodes: Sequence[Node], first: int, samples: int) -> None:
+        for part, site in plan.features.items() if self._extras.loops else ():
+            if site.states:
+                self._computed[part, "radii"][first] = self._here(loop_radii(nodes, *site.states))
+        self._no_gradients = self._no_gradients or self._why_no_gradients(plan, nodes, samples)
+        if self._no_gradients or isinstance(plan.logits, str):
+            return
+        results = [site.outgoing[-1] for site in plan.weights.values()]
         try:
-            gradients = output_gradients(logits, [wired.result for wired in found.weights.values()])
+            gradients = output_gradients(nodes, nodes[plan.logits], results)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             self._no_gradients = f"the model cannot be differentiated ({error})"
             return
-        for (part, wired), values in zip(found.weights.items(), gradients, strict=True):
-            self._plain[part, "gradients"][chunk] = times(values, 1 / wired.folded.factor).to(
-                self._device
+        for part, values in zip(plan.weights, gradients, strict=True):
+            values = times(values, 1 / self._links[part].factor)
+            self._computed[part, "gradients"][first] = self._here(values)
+
+    @property
+    def doubts(self) -> dict[str, str]:
+        """What is uncertain about the feature sets' rows, by kind."""
+        doubt = next(filter(None, (choice.doubt for choice in self._choices())), None)
+        return {"mask": doubt} if doubt else {}
+
+    @property
+    def is_revised(self) -> bool:
+        is_recurrent = any(site.matrix is not None for site in self._plan.weights.values())
+        return is_recurrent or any(choice.is_remade for choice in self._choices())
+
+    def _choices(self) -> list[Choice]:
+        layers = (found for (_, use), found in self._collectors.items() if use == "after")
+        return [choice for collector in layers for choice in collector.choices]
+
+    def ladder(self, call: Call, outputs: Tensor, idle: Mapping[str, str]) -> Ladder:
+        """The model's `outputs` serve where a chain's are not taken. `idle` are unused layers."""
+        plan, inputs = self._plan, call.tensors[0]
+        rungs = {part: rung for part in plan.features if (rung := self._rung(part))}
+        lost = [part for part in plan.features if part not in rungs]
+        if not rungs or any(plan.features[part].number for part in lost):
+            raise dependent_rows()
+        links = {part: folded.link.to(self._device) for part, folded in self._links.items()}
+        chain = [part for part, site in plan.weights.items() if site.number]
+        named = {
+            part: WeightLayer(
+                links[part],
+                site.role,
+                self._rows(part, "inputs", 1 / site.gain),
+                self._rows(part, "gradients"),
+                site.is_convolution,
             )
+            for part, site in plan.weights.items()
+            if not site.number
+        }
+        seen = logits = None
+        if chain:
+            seen = self._rows(chain[0], "inputs")
+            logits = self._rows(chain[-1], "outputs", self._links[chain[-1]].factor)
+        own = inputs if self._extras.inputs and not chain else outputs.new_empty(0, 0)
+        return Ladder(
+            inputs,
+            own if seen is None else seen,
+            outputs if logits is None else logits,
+            tuple(rung for part, rung in rungs.items() if plan.features[part].number),
+            tuple(links[part] for part in chain),
+            plan.reason,
+            plan.notes,
+            plan.shares_weights,
+            plan.pools,
+            {part: rung for part, rung in rungs.items() if not plan.features[part].number},
+            named,
+            {**idle, **plan.unmeasured, **dict.fromkeys(lost, MIXED_ROWS)},
+            self._no_gradients,
+            tuple(leaf for leaf in call.leaves if isinstance(leaf, Tensor)),
+        )
 
-    def _add_rows(
-        self, chunk: int, found: Architecture, key: Key, signal: Signal, samples: int
-    ) -> None:
-        part, use = key
-        if self._collectors:
-            values = signal.by_sample(samples, self._by_position[key])
-        else:
-            values = signal.features()
-        if use == "outputs":
-            values = found.chain[-1].outputs(values)
-        elif use == "inputs" and part:
-            values = found.weights[part].inputs(values)
-        elif use == "after" and self._gains[part] != 1:
-            values = values / self._gains[part]
-        if self._collectors:
-            foreign = found.foreign.get(signal.node, frozenset())
-            self._collectors[key].add(chunk, values, signal.grid(samples), foreign)
-        elif len(values) == samples:
-            self._plain[key][chunk] = values.to(self._device)
+    def _here(self, values: Tensor) -> Tensor:
+        return values if values.device == self._device else values.to(self._device)
 
-    def _rows(self, part: str, use: str) -> Tensor | None:
+    def _rows(self, part: str, use: str, factor: float | Tensor = 1.0) -> Tensor | None:
         if collector := self._collectors.get((part, use)):
-            return collector.rows() if collector.is_whole else None
-        pieces = self._plain.get((part, use), {})
+            factor = self._here(factor) if isinstance(factor, Tensor) else factor
+            return times(collector.rows(), factor) if collector.is_whole else None
+        pieces = self._computed.get((part, use), {})
         return joined([pieces[c] for c in sorted(pieces)]) if len(pieces) == self._chunks else None
 
     def _rung(self, part: str) -> Rung | None:
-        if (after := self._rows(part, "after")) is None:
+        site = self._plan.features[part]
+        after = self._rows(part, "after", 1 / site.gain)
+        before = after if site.before == site.after else self._rows(part, "before")
+        if after is None or before is None:
             return None
-        before = self._rows(part, "before")
-        rung = replace(
-            self._rungs[part],
-            preactivations=after if before is None else before,
-            activations=after,
-            radii=self._rows(part, "radii"),
-        )
-        if (collector := self._collectors.get((part, "after"))) is None:
-            return rung
-        positions = collector.positions(part in self._reordered.before_outputs)
-        if (tokens := max(length for _, length in positions.runs)) == 1:
-            return rung
-        return replace(rung, tokens=tokens, positions=positions, means=collector.means())
+        own = tuple(name for name, layer in self._plan.weights.items() if layer.op in site.own)
+        collector = self._collectors[part, "after"]
+        tokens = max(choice.layout.positions for choice in collector.choices)
+        radii, positions = self._rows(part, "radii"), collector.positions() if tokens > 1 else None
+        means = collector.means() if tokens > 1 else None
+        details = site.tied, radii, site.name, site.kind, site.after.at, own, positions
+        rung = Rung(before, after, site.activation, tokens, *details)
+        return rung if means is None else replace(rung, means=times(means, 1 / site.gain))
 
-
-def _no_gradients(found: Architecture, samples: tuple[int, int]) -> str | None:
-    """Why the tangent kernel cannot be had from the gradients of the named weight layers."""
-    if not isinstance(found.logits, Node):
-        return found.logits or "the model is a chain"
-    if any(wired.result.rows != samples[0] for wired in found.weights.values()):
-        return "a weight is used more than once for each sample, at every position"
-    if found.logits.shape[0] != samples[0]:
-        return "the outputs do not list the samples first"
-    outputs = found.logits.value.numel() // samples[0]
-    neurons = sum(len(wired.link.matrix) for wired in found.weights.values())
-    if outputs * neurons * samples[1] > _MOST_GRADIENTS:
-        return f"{outputs} outputs on {samples[1]} rows would take over 1 GB of gradients"
-    return None
+    def _why_no_gradients(self, plan: Plan, nodes: Sequence[Node], samples: int) -> str | None:
+        """Why the tangent kernel cannot be had from the gradients of the named weight layers."""
+        if isinstance(plan.logits, str):
+            return plan.logits
+        layouts = [plan.layouts.get(site.incoming[0]) for site in plan.weights.values()]
+        if any(layout is None or layout.positions > 1 for layout in layouts):
+            return "a weight is used more than once for each sample, at every position"
+        logits = nodes[plan.logits]
+        if logits.shape[0] != samples or any(o and o.rows is not None for o in layouts):
+            return "the model does not list the samples first, and in their order"
+        outputs = logits.size // samples
+        neurons = sum(len(folded.link.matrix) for folded in self._links.values())
+        if outputs * neurons * self._samples > _MOST_GRADIENTS:
+            return f"{outputs} outputs on {self._samples} rows would take over 1 GB of gradients"
+        return None

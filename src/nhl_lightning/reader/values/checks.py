@@ -1,10 +1,11 @@
-"""Test a reading against the recorded values.
+"""Test a plan against the recorded values.
 
 The numbers of each check stay on the device until `settle`, so that all of them cost one transfer.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
@@ -15,20 +16,32 @@ from torch.nn.functional import linear
 
 from nhl_lightning.functional.precision import moved
 from nhl_lightning.ladder import LadderError
-from nhl_lightning.ladder.ladder import number_of, numbered_part
+from nhl_lightning.ladder.link import times
 from nhl_lightning.probe.probe import not_finite_error
-from nhl_lightning.reader.graph.signal import Signal
-from nhl_lightning.reader.layers.architecture import Architecture, HiddenLayer
+from nhl_lightning.reader.graph.axis import Axis, permutation
 from nhl_lightning.reader.layers.naming import PER_NEURON
-from nhl_lightning.reader.record import ops
+from nhl_lightning.reader.layers.plan import (
+    MIXED_ROWS,
+    FeatureSite,
+    Plan,
+    WeightSite,
+    dependent_rows,
+)
 from nhl_lightning.reader.record.nodes import Node
-from nhl_lightning.reader.values.wiring import WiredLink
+from nhl_lightning.reader.record.tape import Tape
+from nhl_lightning.reader.values.links import Folded
+from nhl_lightning.reader.values.sampling import by_sample, rows_at
 
-_ROWS, _NEURONS = 16, 32
-_TOLERANCE = 1e-5
+_ROWS, _NEURONS, _TRIAL_SAMPLES = 16, 32, 8
+_TOLERANCE, _TRIAL_TOLERANCE = 1e-5, 1e-4
+# A solver that stops on the whole batch's residual stops elsewhere on a part of it.
+_SOLVER_TOLERANCE = 5e-2
+# A kernel that takes only half precision may round otherwise on fewer rows.
+_HALF_TOLERANCE = 2e-2
 
 
-class Check(NamedTuple):
+@dataclass
+class Check:
     scalars: Sequence[Tensor]
     #: Takes the scalars as numbers.
     fails: Callable[..., bool]
@@ -37,6 +50,8 @@ class Check(NamedTuple):
     part: str | None = None
     #: Why the part is then left out, as a clause.
     reason: str = "as read, it did not give the values that the model computed"
+    #: Until `settle` has set this, readings that skip their checks repeat this one.
+    has_passed: bool = False
 
 
 class Settled(NamedTuple):
@@ -64,7 +79,8 @@ def judged(checks: Sequence[Check], on_host: list[float]) -> Settled:
     numbers = iter(on_host)
     failed: dict[str, str] = {}
     for check in checks:
-        if check.fails(*islice(numbers, len(check.scalars))):
+        check.has_passed = not check.fails(*islice(numbers, len(check.scalars)))
+        if not check.has_passed:
             if check.part is None:
                 raise check.error
             failed.setdefault(check.part, check.reason)
@@ -76,19 +92,15 @@ def check_finite(values: Tensor, error: Exception) -> Check:
     return Check(ends, lambda *numbers: not all(map(math.isfinite, numbers)), error)
 
 
-def check_inputs(found: Architecture, arguments: Sequence[Node]) -> list[Check]:
+def check_inputs(plan: Plan, tape: Tape) -> list[Check]:
     """Fails on NaN or inf in the probe if it reaches a layer: a model may fill missing cells."""
-    given = [
-        node.value for node in arguments if node.value.is_floating_point() and node.value.numel()
-    ]
+    given = [node.value for node in tape.arguments if node.dtype.is_floating_point and node.size]
+    first = {s.incoming[0].at for s in plan.weights.values() if s.role == "first" and s.incoming}
     error = not_finite_error("inputs")
-    if not given:
-        return []
-    if found.chain and found.chain[0].source.node in arguments:
-        return [check_finite(found.chain[0].source.node.value, error)]
-    first = (wired for wired in (*found.chain, *found.weights.values()) if wired.role == "first")
-    last = max((layer.before.node for layer in found.hidden.values()), key=lambda node: node.order)
-    reached = [node.value for node in {last, *(wired.source.node for wired in first)}]
+    if not given or (first == {tape.arguments[0].order} and len(given) == 1):
+        return [check_finite(values, error) for values in given]
+    last = max(site.before.at for site in plan.features.values())
+    reached = [tape.nodes[at].value for at in {last, *first}]
 
     def fails(*ends: float) -> bool:
         ranges = list(zip(ends[::2], ends[1::2], strict=True))
@@ -100,106 +112,114 @@ def check_inputs(found: Architecture, arguments: Sequence[Node]) -> list[Check]:
     return [Check(ends, fails, error)]
 
 
-def check_close(found: Tensor, expected: Tensor, tolerance: float, error: Exception) -> Check:
-    """Passes where a value is NaN: a diverged model is still read rightly."""
-    scalars = torch.dist(found, expected), vector_norm(expected)
-    return Check(scalars, lambda distance, norm: distance > tolerance * norm, error)
-
-
 @torch.inference_mode()
-def check_architecture(found: Architecture, by_position: set[Signal], samples: int) -> list[Check]:
-    """Every link and activation, since a zero readout would hide a fault from the output.
-
-    `by_position` holds the signals that list every sample's first position first.
-    """
-    samples_of: dict[tuple[Signal, int], Tensor] = {}
-
-    def sampled(signal: Signal, aligned: bool) -> Tensor:
-        key = signal, samples if aligned and signal in by_position else 1
-        if key not in samples_of:
-            samples_of[key] = _sampled(*key)
-        return samples_of[key]
-
+def check_layers(plan: Plan, nodes: Sequence[Node], links: Mapping[str, Folded]) -> list[Check]:
+    """Every link and activation, since a zero readout would hide a fault from the output."""
     checks = []
-    for part, layer in found.hidden.items():
-        if layer.activation is not PER_NEURON and layer.before != layer.after:
-            check = _check_activation(
-                part, layer, sampled(layer.before, True), sampled(layer.after, True)
-            )
-            checks.append(check._replace(part=part if number_of(part) is None else None))
-    chain = {numbered_part(number): wired for number, wired in enumerate(found.chain, 1)}
-    for part, wired in (chain | found.weights).items():
-        if wired.op.name in ops.CONVOLUTIONS:
-            check = _check_convolution(part, wired)
-        else:
-            # Outside a chain, a layer's two ends always have their rows in one order.
-            ends = sampled(wired.source, part in chain), sampled(wired.result, part in chain)
-            check = _check_link(part, wired, *ends)
-        checks.append(check._replace(part=None if part in chain else part))
+    for part, site in plan.features.items():
+        if site.activation is not PER_NEURON and site.before != site.after:
+            checks.append(_check_activation(part, site, nodes))
+    for part, layer in plan.weights.items():
+        if layer.matrix is None:
+            checks.append(_check_link(part, layer, links[part], nodes))
     return checks
 
 
-def _sampled(signal: Signal, interleaved: int) -> Tensor:
-    """Evenly spaced rows, counted sample by sample although so many samples are `interleaved`."""
-    rows, (width, later) = _sample(signal.rows, _ROWS), signal.axis
-    if later == interleaved == 1:
-        return signal.features()[rows].contiguous()
-    # Picked before they are rearranged, which would copy them all.
-    values, positions = signal.node.value.reshape(-1, width, later), signal.rows // interleaved
-    picked = torch.arange(0, signal.rows, rows.step, device=values.device)
-    picked = picked % positions * interleaved + picked // positions
-    return values[picked // later, :, picked % later]
+def trial_samples(samples: int) -> slice:
+    """From the middle, since a recurrence along the rows would leave the first ones alone."""
+    count = max(1, min(_TRIAL_SAMPLES, samples // 2))
+    return slice((samples - count + 1) // 2, (samples + count + 1) // 2)
+
+
+def check_samples(plan: Plan, tape: Tape, alone: Plan, trial: Tape) -> Iterator[Check]:
+    """The `trial_samples`, run alone, must give what they gave among the others."""
+    if plan.depth != alone.depth:
+        raise dependent_rows()
+    is_solved = tape.branches and any(site.tied for site in plan.features.values())
+    tolerance = _HALF_TOLERANCE if tape.is_rounded else _TRIAL_TOLERANCE
+    tolerance = _SOLVER_TOLERANCE if is_solved else tolerance
+    chosen = trial_samples(tape.arguments[0].shape[0])
+    for part, site in plan.features.items():
+        twin, scalars = alone.features.get(part), []
+        if twin and site.before in plan.layouts and twin.before in alone.layouts:
+            ours, theirs = (
+                by_sample(t.nodes[s.before.at].value.detach(), s.before.axis, p.layouts[s.before])
+                for p, t, s in ((plan, tape, site), (alone, trial, twin))
+            )
+            # Packing pads only as far as the longest of the samples that it is given.
+            ours = ours[chosen, : theirs.shape[1] if site.kind == "recurrent state" else None]
+            scalars = (
+                [torch.dist(theirs, ours), vector_norm(ours)] if ours.shape == theirs.shape else []
+            )
+
+        def fails(distance: float = 1, norm: float = 0) -> bool:
+            # NaN passes: a diverged model is still read rightly.
+            return distance > tolerance * norm
+
+        yield Check(scalars, fails, dependent_rows(), None if site.number else part, MIXED_ROWS)
 
 
 def _sample(size: int, most: int) -> slice:
-    return slice(0, None, -(-size // most))
+    return slice(0, size, -(-size // most))
 
 
-def _check_activation(part: str, layer: HiddenLayer, before: Tensor, after: Tensor) -> Check:
+def _sampled(values: Tensor, axis: Axis) -> Tensor:
+    """Evenly spaced rows."""
+    return rows_at(values, axis, _sample(values.numel() // axis.width, _ROWS))
+
+
+def _laid_as(values: Tensor, steps: Sequence[Node], *, backward: bool = False) -> Tensor:
+    """After the permutations among some elementwise ops, or with them undone."""
+    for node in steps[::-1] if backward else steps:
+        if (order := permutation(node)) and backward:
+            values = values.reshape(node.shape).movedim(list(range(len(order))), order)
+        elif order:
+            values = values.reshape(node.parents[0].shape).permute(order)
+    return values
+
+
+def _check_activation(part: str, site: FeatureSite, nodes: Sequence[Node]) -> Check:
+    steps = [nodes[site.after.at]]
+    while steps[0].order > site.before.at:
+        steps.insert(0, next(parent for parent in steps[0].parents if parent.varies))
+    before = _sampled(_laid_as(steps[0].value, steps[1:]), site.after.axis)
+    after = times(_sampled(steps[-1].value, site.after.axis), 1 / site.gain)
     size = after.numel()
 
     def fails(distance: float, norm: float) -> bool:
         # Absolute as well: far in the tails, two spellings of one function differ by rounding.
         return distance > _TOLERANCE * (norm + math.sqrt(size))
 
-    after = after if layer.gain == 1 else after / layer.gain
-    scalars = torch.dist(layer.activation(before.to(after.device)), after), vector_norm(after)
-    return Check(scalars, fails, _mismatch("activation function", part))
+    scalars = torch.dist(site.activation(before.to(after.device)), after), vector_norm(after)
+    return Check(
+        scalars, fails, _mismatch("activation function", part), None if site.number else part
+    )
 
 
-def _check_link(part: str, wired: WiredLink, before: Tensor, after: Tensor) -> Check:
-    link, neurons = wired.link, _sample(after.shape[1], _NEURONS)
-    after = wired.outputs(after)[:, neurons].to(link.matrix.device)
-    before, weight = wired.inputs(before).to(after), link.weight_rows(neurons).to(after.dtype)
-    found = linear(before, weight)
-    found = found if link.bias is None else found + link.bias[neurons]
-    return _check_sums(part, found, after, before, weight)
-
-
-def _check_convolution(part: str, wired: WiredLink) -> Check:
-    """On one sample."""
-    op, link = wired.op, wired.link
-    shape, transposed = op.args[1].shape, op.args[6]
-    weight = link.weight
-    if transposed:
-        kernels = weight.reshape(shape[1], shape[0], *shape[2:]).transpose(0, 1)
+def _check_link(part: str, site: WeightSite, folded: Folded, nodes: Sequence[Node]) -> Check:
+    op, link, uses = nodes[site.op], folded.link, 1
+    source, result = (
+        [nodes[signal.at] for signal in path] for path in (site.incoming, site.outgoing)
+    )
+    before = _laid_as(source[0].value, source[1:])
+    after = _laid_as(result[-1].value, result[1:], backward=True)
+    if site.is_convolution:
+        # On one sample. A patch holds each value of the input once for each entry of the kernel.
+        shape, weight = op.args[1].shape, link.weight
+        kernels, uses = weight.reshape(shape), math.prod(shape[2:])
+        if op.argument("transposed"):
+            kernels = weight.reshape(shape[1], shape[0], *shape[2:]).transpose(0, 1)
+        before = times(before.reshape(source[-1].shape)[:1].to(weight), 1 / site.gain)
+        found = torch.convolution(before, kernels, link.bias, *op.args[3:9])
+        after = after.reshape(op.shape)[:1].to(found)
     else:
-        kernels = weight.reshape(shape)
-    before = wired.inputs(_first_sample(wired.source, op.args[0].shape).to(weight))
-    found = torch.convolution(before, kernels, link.bias, *op.args[3:9])
-    after = _first_sample(wired.result, op.shape).to(found)
-    # A patch holds each value of the input once for each entry of the kernel.
-    return _check_sums(part, found, after, before, weight, math.prod(shape[2:]))
-
-
-def _first_sample(signal: Signal, shape: torch.Size) -> Tensor:
-    """As (1, channels, pixels...), for a batch of this shape."""
-    return signal.by_sample(shape[0])[:1].mT.reshape(1, *shape[1:])
-
-
-def _check_sums(
-    part: str, found: Tensor, after: Tensor, before: Tensor, weight: Tensor, uses: int = 1
-) -> Check:
+        neurons = _sample(len(link.matrix), _NEURONS)
+        after = _sampled(after, site.outgoing[0].axis).to(link.matrix.device)
+        after = times(after, folded.factor)[:, neurons]
+        before = times(_sampled(before, site.incoming[-1].axis).to(after), 1 / site.gain)
+        weight = link.weight_rows(neurons).to(after.dtype)
+        found = linear(before, weight)
+        found = found if link.bias is None else found + link.bias[neurons]
     spread = math.sqrt(uses / weight.shape[1])
 
     def fails(distance: float, after: float, before: float, weight: float) -> bool:
@@ -207,12 +227,11 @@ def _check_sums(
         return distance > _TOLERANCE * (after + weight * before * spread)
 
     scalars = torch.dist(found, after), *map(vector_norm, (after, before, weight))
-    return Check(scalars, fails, _mismatch("weight and bias", part))
+    return Check(scalars, fails, _mismatch("weight and bias", part), None if site.number else part)
 
 
 def _mismatch(what: str, part: str) -> LadderError:
     return LadderError(
         f"The {what} of {part.replace('layer_', 'layer ')}, as read, did not give the values that "
-        "the model computed. The model may reorder its rows between layers, or change tensors "
-        "outside torch. Watch a part of it."
+        "the model computed. Code outside torch may change its tensors. Watch a part of it."
     )

@@ -1,11 +1,11 @@
-"""A model that reorders its positions must not have them paired with the wrong targets."""
+"""Each row gets the target of the output that it feeds, wherever the ops have moved it."""
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import rnn
 
-from nhl_lightning import Tracker, measure, read_ladder
+from nhl_lightning import measure
 from tests import oracle
 
 SAMPLES, LENGTH, WIDTH = 12, 6, 6
@@ -78,12 +78,11 @@ def cka(features, labels):
         (lambda h: h.flip(1), lambda h: h.mT.flip(2).mT),
     ],
 )
-def test_a_reordered_layer_has_no_alignment_and_the_next_has_the_right_one(there, back, ids):
+def test_a_reordered_layer_has_its_own_targets(there, back, ids):
     model = Tagger(there, back)
-    second = model.second(model.first(model.embed(ids)).tanh()).tanh()
-    assert aligned(model, ids) == pytest.approx(
-        {"nhl_alignment/layer_2": cka(second, ids)}, rel=1e-5
-    )
+    first = model.first(model.embed(ids)).tanh()
+    expected = [cka(first, ids), cka(model.second(first).tanh(), ids)]
+    assert list(aligned(model, ids).values()) == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +115,9 @@ def test_sorting_packed_sequences_by_length_moves_no_position(ids):
 
     model, lengths = Packed(), torch.arange(SAMPLES) % LENGTH + 1
     found = measure(model, (ids, lengths), ids)["nhl_alignment/layer_1"]
-    assert found == pytest.approx(cka(model.first(model.embed(ids)).tanh(), ids), rel=1e-5)
+    kept = torch.arange(LENGTH) < lengths[:, None]
+    features = model.first(model.embed(ids)).tanh()[None, kept]
+    assert found == pytest.approx(cka(features, ids[kept]), rel=1e-5)
 
 
 def test_one_target_a_sample_needs_no_order(ids):
@@ -126,26 +127,9 @@ def test_one_target_a_sample_needs_no_order(ids):
     assert found == pytest.approx(cka(means, labels), rel=1e-5)
 
 
-def test_a_tracker_names_the_layer_and_the_cause(ids):
-    with pytest.warns(UserWarning, match="reorders its positions after .layer_1., so"):
-        Tracker(Tagger(back=flipped), ids, targets=ids)
-
-
-@pytest.mark.parametrize(
-    ("back", "named"), [(same, "`layer_1`, `layer_2`"), (flipped, "`layer_1`")]
-)
-def test_a_mask_on_reordered_positions_is_doubted(back, named, ids):
-    model = Tagger(flipped, back)
-    mask = torch.arange(LENGTH) <= torch.arange(SAMPLES)[:, None]
-    assert any(f"before {named}, and the mask" in n for n in read_ladder(model, (ids, mask)).notes)
-    assert not any("reorders" in note for note in read_ladder(model, ids).notes)
-
-
-def test_reordered_outputs_leave_no_alignment_and_give_that_reason_alone(ids):
+def test_reordered_outputs_take_their_rows_along(ids):
     model = Tagger()
+    expected = aligned(model, ids)
     model.head.register_forward_hook(lambda _, __, logits: flipped(logits))
-    with pytest.warns(UserWarning, match="left out: the model reorders the positions"):
-        assert measure(model, ids, ids, quantities=["alignment"]) == {}
-    with pytest.warns(UserWarning, match="reorders its positions") as given:
-        Tracker(model, ids, targets=ids)
-    assert [warning.message.kind for warning in given] == ["reordered"]
+    found = measure(model, ids, flipped(ids), quantities="alignment")
+    torch.testing.assert_close(found, expected)

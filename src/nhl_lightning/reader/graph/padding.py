@@ -1,0 +1,132 @@
+"""Find where a model hides some of its rows from the others, which is what makes them padding."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nhl_lightning.probe.masks import Mask
+from nhl_lightning.reader.graph.axis import acted_on
+from nhl_lightning.reader.graph.ids import reshaped
+from nhl_lightning.reader.graph.rows import Rows
+from nhl_lightning.reader.graph.stored import is_layout
+from nhl_lightning.reader.record.nodes import Node
+from nhl_lightning.reader.record.ops import Kind
+
+#: The values by which a mask hides a row. An argument that is "named" says so itself.
+Hides = Literal["zero", "true", "low", "high", "named"]
+
+
+class Meeting(NamedTuple):
+    """A mask, and the rows that it is laid over."""
+
+    mask: Node
+    hides: Hides
+    #: The node that holds the rows, and their ids as they lie against the mask.
+    holder: Node
+    ids: Tensor
+    #: The arguments that the mask comes from.
+    sources: frozenset[int]
+
+
+def meetings(rows: Rows, arguments: Sequence[Node], named: Mapping[int, Mask]) -> list[Meeting]:
+    """Those of the pass itself, and then each named mask with the arguments that it describes."""
+    found = list(_in_the_pass(rows, arguments, named))
+    chosen = {index for index, mask in named.items() if mask.is_chosen}
+    found = [meeting for meeting in found if not chosen or meeting.sources & chosen]
+    return found + [
+        meeting
+        for index, mask in named.items()
+        if mask.is_row
+        for meeting in _with_arguments(rows, arguments, index, found)
+    ]
+
+
+def _in_the_pass(
+    rows: Rows, arguments: Sequence[Node], named: Mapping[int, Mask]
+) -> Iterator[Meeting]:
+    graph = rows.graph
+    sources = {node: frozenset([index]) for index, node in enumerate(arguments)}
+    #: What has only two values, and comes from the arguments by way of no weight.
+    flags = {n for i, n in enumerate(arguments) if i in named or n.dtype == torch.bool}
+    #: For attention's scores: the keys, and the ids of the columns.
+    keys: dict[Node, tuple[Node, Tensor]] = {}
+    for node, inputs in graph.inputs.items():
+        if not inputs or not node.size:
+            continue
+        sources[node] = frozenset().union(*(sources.get(source, ()) for source in inputs))
+        if not graph.is_weighted(node):
+            keeps_flags = node.kind in Kind.MOVE | Kind.POINTWISE | Kind.RESIZE
+            if node.dtype == torch.bool or (keeps_flags and flags.issuperset(inputs)):
+                flags.add(node)
+            continue
+        scores = next((source for source in inputs if source in keys), None)
+        if node.name in ("baddbmm", "bmm") and all(p in inputs for p in node.parents[-2:]):
+            keys[node] = node.parents[-1], rows.ids[node.parents[-1]].amin(-2, keepdim=True)
+        elif scores and scores.size == node.size and node.kind in _KEEP_COLUMNS:
+            keys[node] = keys[scores][0], reshaped(keys[scores][1], scores.shape, node.shape)
+        for mask, hides in _masks_in(node, flags):
+            own = sources[mask].intersection(named) or sources[mask]
+            if node in keys and keys[node][1].shape[-1] > 1 and mask.shape[-1:] > (1,):
+                yield Meeting(mask, hides, *keys[node], own)
+            elif any(i in named and named[i].is_row for i in own) or _is_pooled(rows, node):
+                yield Meeting(mask, hides, node, rows.ids[node], own)
+        if node.name == "_pad_packed_sequence" and not node.slot and not node.args[3]:
+            # Zeros stand where packing left nothing, once the samples are back in their order.
+            sorts = [user for user in graph.users[node] if user.name == "index_select"]
+            holder, lengths = [*sorts, node][0], _lengths(node)
+            yield Meeting(
+                holder, "zero", holder, rows.ids[holder], sources.get(lengths, frozenset())
+            )
+
+
+_KEEP_COLUMNS = Kind.RESHAPE | Kind.POINTWISE | Kind.SOFTMAX
+
+
+def _lengths(node: Node) -> Node:
+    while node.name != "_pack_padded_sequence" and node.parents:
+        node = node.parents[node.name == "_pad_packed_sequence"]
+    return node.parents[-1] if node.parents else node
+
+
+def _masks_in(node: Node, flags: set[Node]) -> Iterator[tuple[Node, Hides]]:
+    """The operands by which an op can hide rows."""
+    for place, operand in enumerate(node.args):
+        if not isinstance(operand, Node) or operand not in flags:
+            continue
+        if node.name == "where" and not place:
+            is_kept = [isinstance(arg, Node) and arg.varies for arg in node.args[1:]]
+            if sum(is_kept) == 1:
+                yield operand, "zero" if is_kept[0] else "true"
+        elif node.name in _HIDES:
+            yield operand, _HIDES[node.name]
+
+
+_HIDES: dict[str, Hides] = {"mul": "zero", "masked_fill": "true", "sub": "high"}
+_HIDES |= {"add": "low", "baddbmm": "low"}
+
+
+def _is_pooled(rows: Rows, node: Node) -> bool:
+    """Whether the next thing that is done to a node is to sum up or weigh its positions."""
+    for user in rows.graph.users[node]:
+        if user.kind in Kind.REDUCTION | Kind.SOFTMAX:
+            if any(rows.ids[node].shape[dim] > 1 for dim in acted_on(user)):
+                return True
+        elif (is_layout(user) or user.name in ("div", "mul")) and _is_pooled(rows, user):
+            return True
+    return False
+
+
+def _with_arguments(
+    rows: Rows, arguments: Sequence[Node], index: int, found: list[Meeting]
+) -> Iterator[Meeting]:
+    """For rows that a mask never meets, as when the model only counts its ones."""
+    mask, met = arguments[index], [m for m in found if index in m.sources]
+    partners = set().union(*(rows.arguments(meeting.ids) for meeting in met))
+    length = mask.size // mask.shape[0]
+    for place, argument in enumerate(arguments):
+        if length in argument.shape[1:] and (place in partners or not met) and place != index:
+            ids = rows.ids[argument].movedim(argument.shape.index(length, 1), 1)
+            ids = ids.reshape(len(ids), length, -1).permute(2, 0, 1)
+            yield Meeting(mask, "named", argument, ids, frozenset([index]))

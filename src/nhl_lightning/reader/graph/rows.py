@@ -1,0 +1,351 @@
+"""Row ids: each element of the arguments gets a number, and the recorded ops move the numbers.
+
+An id also tells its sample and its argument. An element that is made of several, as a layer's row
+is of its features, has the least of their ids.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nhl_lightning.reader.graph.axis import Axis, acted_on
+from nhl_lightning.reader.graph.graph import Graph
+from nhl_lightning.reader.graph.ids import NONE, compact, counted, reshaped, translated, with_rank
+from nhl_lightning.reader.graph.stored import is_layout
+from nhl_lightning.reader.record.nodes import Node
+from nhl_lightning.reader.record.ops import Kind
+
+_INDICES = ("index", "indices", "mask")
+
+
+class Change(NamedTuple):
+    """The ids of an input, and those that its elements have in an op's result."""
+
+    before: Tensor
+    after: Tensor
+
+
+class Rows:
+    """The ids of every node of a graph."""
+
+    def __init__(self, graph: Graph, arguments: Sequence[Node]) -> None:
+        self.graph, self.samples = graph, arguments[0].shape[0]
+        self.ids: dict[Node, Tensor] = {}
+        #: The constant indices that the ids depend on.
+        self.indices: set[Node] = set()
+        #: Whether an op in front of a weight layer was seen to combine different samples.
+        self.mixes = False
+        self._kinds, self._count = self.samples * len(arguments), 0
+        # For each node: the inputs whose rows go on in it, and the last op that moved its rows.
+        self._edges: dict[Node, dict[Node, Change | None]] = {}
+        self._since: dict[Node, int] = {}
+        self._routes: dict[Node, dict[Node, tuple[Change, ...]]] = {}
+        # Each grid of pixels, with all grids of its origin by size, and whether it was resized.
+        self._grids: list[tuple[Tensor, dict[torch.Size, Tensor], bool]] = []
+        for index, node in enumerate(arguments):
+            own = counted([self.samples, *[1] * (len(node.shape) - 1)]) + index * self.samples
+            self.ids[node], self._since[node] = self._fresh(own.expand(node.shape)), node.order
+        for node, inputs in graph.inputs.items():
+            self._node, self._edges[node] = node, {}
+            if inputs := [source for source in inputs if source.size]:
+                self._since[node] = self._since.get(inputs[0], node.order)
+                self.ids[node] = self._follow(node, inputs) if node.size else counted(node.shape)
+            elif node not in self.ids:
+                self.ids[node] = counted([1] * len(node.shape))
+
+    def of(self, node: Node, axis: Axis) -> Tensor:
+        """One id for each row, in the order in which `features` lists them."""
+        outer = node.size // (axis.width * axis.later)
+        ids = reshaped(self.ids[node], node.shape, (outer, *axis))
+        return ids.amin(1).expand(outer, axis.later).flatten()
+
+    def sample(self, ids: Tensor) -> Tensor:
+        return ids % self.samples
+
+    def arguments(self, ids: Tensor) -> set[int]:
+        return set((ids % self._kinds // self.samples).unique().tolist())
+
+    def route(self, node: Node, goal: Node) -> tuple[Change, ...] | None:
+        """The fewest changes of ids on a way by which a node's rows reach a later one."""
+        if goal not in self._routes:
+            routes = self._routes.setdefault(goal, {goal: ()})
+            for later in (later for later in reversed(self._edges) if later in routes):
+                for source, change in self._edges[later].items():
+                    route = routes[later] if change is None else (change, *routes[later])
+                    routes[source] = min(routes.get(source, route), route, key=len)
+        return self._routes[goal].get(node)
+
+    def other_sizes(self, ids: Tensor) -> list[Tensor]:
+        """The grids of pixels that have one origin with this one."""
+        return [*self._family(ids)[0].values()]
+
+    def _follow(self, node: Node, inputs: list[Node]) -> Tensor:
+        source, kind = inputs[0], node.kind
+        if node in self.graph.dense:
+            return self._through_layer(node)
+        if kind is Kind.PRODUCT and len(node.shape) > 1:
+            return self._through_product(node)
+        if kind is not Kind.PERMUTE and (kind is Kind.RESHAPE or is_layout(node)):
+            return reshaped(self._taken(source), source.shape, node.shape)
+        if kind is Kind.POINTWISE:
+            return self._joined(node, {n: self.ids[n] for n in inputs})
+        if kind is Kind.JOIN and (ids := self._joined_features(node, inputs)) is not None:
+            return ids
+        if kind in Kind.MOVE and (ids := self._moved(node)) is not None:
+            return ids
+        if kind in Kind.LOOKUP | Kind.GATHER and not node.parents[0].varies:
+            if node.shape[: len(source.shape)] == source.shape:
+                return self._taken(source)[(..., *[None] * (len(node.shape) - len(source.shape)))]
+        elif kind in Kind.REDUCTION | Kind.SOFTMAX | Kind.SCAN:
+            return self._along(node, source, acted_on(node))
+        elif kind is Kind.CONVOLUTION and source is node.args[0]:
+            return self._resized(node, source, self._merged(source, [1]), 2)
+        elif kind in Kind.RECURRENT | Kind.PACK and source is node.args[0]:
+            return self._through_recurrence(node, source)
+        return self._through_unknown(node, source)
+
+    def _taken(self, source: Node, before: Tensor | None = None, after: Any = None) -> Tensor:
+        """Note that an input's rows go on in the present node, with the ids `after` if given."""
+        ids = self.ids[source] if before is None else before
+        is_same = after is None or (after.shape == ids.shape and after.equal(ids))
+        self._edges[self._node][source] = None if is_same else Change(ids, after)
+        return ids if after is None else after
+
+    def _fresh(self, like: Tensor) -> Tensor:
+        """New ids, with the samples and arguments of these."""
+        serials = counted(like.shape) + self._count
+        self._count += like.numel()
+        return serials * self._kinds + like % self._kinds
+
+    def _note_mixing(self, ids: Tensor, other: Tensor) -> None:
+        node, graph = self._node, self.graph
+        # Integers are sorted and compared across samples to pack them.
+        counts = not self.mixes and node.dtype.is_floating_point and node not in graph.routed
+        if counts and (self.sample(ids) != self.sample(other)).any():
+            self.mixes = node in graph.weight or node in graph.dense or graph.feeds_a_layer(node)
+
+    def _least(self, ids: Tensor, dims: Sequence[int]) -> Tensor:
+        if not (dims := [dim for dim in dims if ids.shape[dim] > 1]):
+            return ids
+        self._note_mixing(ids, least := ids.amin(dims, keepdim=True))
+        return least
+
+    def _merged(self, source: Node, dims: Sequence[int]) -> Tensor:
+        return self._taken(source, None, self._least(self.ids[source], dims))
+
+    def _through_layer(self, node: Node) -> Tensor:
+        dense = self.graph.dense[node]
+        (width, later), source = dense.axis_in, dense.source
+        outer = source.size // (width * later)
+        before = reshaped(self.ids[source], source.shape, (outer, width, later))
+        rows = self._least(before, [1]).expand(outer, 1, later)
+        if len(rows.unique()) < outer * later:
+            # Copies of a row that have come to differ, such as the members of an ensemble.
+            rows, self._since[node] = self._fresh(rows), node.order
+        width, later = dense.axis_out
+        rows = self._taken(source, before, rows).reshape(-1, 1, later)
+        return reshaped(rows, (len(rows), width, later), node.shape)
+
+    def _through_product(self, node: Node) -> Tensor:
+        """Attention has the rows of its queries, or of its keys if it has only one query."""
+        sides = zip(node.parents[-2:], (-1, -2), strict=True)
+        found = [(n, self._least(self.ids[n], [dim])) for n, dim in sides if n in self.ids]
+        if not found:
+            return self._through_unknown(node, node.parents[0])
+        self._note_mixing(found[0][1], found[-1][1])
+        source, ids = next((pair for pair in found if pair[1].shape[-2:].numel() > 1), found[0])
+        self._since[node] = self._since.get(source, node.order)
+        return self._taken(source, None, ids)
+
+    def _joined(self, node: Node, operands: dict[Node, Tensor]) -> Tensor:
+        """The finest ids of some operands; of equals, those that were moved longest ago."""
+        graph, rank = self.graph, len(node.shape)
+        operands = {source: with_rank(ids, rank) for source, ids in operands.items()}
+        choice = dict(operands)
+        weighted = [source for source in operands if graph.is_weighted(source)]
+        if weighted and len(weighted) < len(operands):
+            # An argument has an id for each feature, and a mask is no row's origin.
+            dims, bare = graph.feature_dims(node), operands.keys() - weighted
+            for source in bare:
+                choice[source] = self._least(operands[source], dims or [])
+                if not dims or (*[1] * rank, *source.shape)[dims[0] - rank] == 1:
+                    del choice[source]
+        spans = {n: {d for d in range(rank) if ids.shape[d] > 1} for n, ids in choice.items()}
+        finest = [n for n in choice if not any(spans[n] < other for other in spans.values())]
+        best = min(finest, key=lambda n: (n not in weighted, self._since.get(n, 0), n.order))
+        self._since[node] = self._since.get(best, node.order)
+        for source, ids in operands.items():
+            self._taken(source, ids, choice[best])
+            if source is not best:
+                self._note_mixing(ids, choice[best])
+        return choice[best]
+
+    def _joined_features(self, node: Node, inputs: list[Node]) -> Tensor | None:
+        dim = node.argument("dim", 0) % len(node.shape)
+        if node.name == "cat" and any(self.graph.feature_dims(n) == [dim] for n in inputs):
+            return self._joined(node, {n: self._least(self.ids[n], [dim]) for n in inputs})
+        return None
+
+    def _moved(self, node: Node) -> Tensor | None:
+        """Run the op itself on the ids. None if it also computes, or goes by the data."""
+        named = zip(node.op.arguments, node.args, strict=False)
+        given = [arg for name, arg in named if name in _INDICES]
+        indices = {n for arg in given for n in (arg if isinstance(arg, list) else [arg]) if n}
+        indices = {index for index in indices if isinstance(index, Node)}
+        data = [n for n in node.parents if n not in indices and n.varies and n.size]
+        by_data = [index for index in indices if index.varies]
+        adds = node.name.endswith(("add", "reduce")) or node.argument("accumulate")
+        if not data or (
+            node.kind is Kind.SCATTER and (by_data or adds or node.parents[-1] not in data)
+        ):
+            return None
+        if by_data and node.name == "index_select" and node.shape == data[0].shape:
+            # One list that sorts the samples, as for packing. The run of a few samples tests that.
+            return self._taken(data[0])
+
+        def run(zeroed: bool) -> Tensor:
+            def resolve(arg: Any) -> Any:
+                if not isinstance(arg, Node):
+                    return NONE if arg is node.argument("value", node) else arg
+                if arg in indices:
+                    return arg.value.cpu() * (not zeroed or not arg.varies)
+                return self.ids.get(arg, counted([]) + NONE).expand(arg.shape)
+
+            if node.name == "constant_pad_nd":
+                return compact(node.op.pure(resolve(node.args[0]), node.args[1], NONE))
+            return compact(node.rerun(resolve))
+
+        ids = run(False)
+        if by_data and not (ids.shape == (other := run(True)).shape and ids.equal(other)):
+            self._since[node] = node.order
+            return self._fresh(ids) if ids.numel() and self._is_in_order(ids) else None
+        self.indices |= indices.difference(by_data)
+        known, *_ = map(self._taken, data)
+        if node.kind in Kind.PERMUTE | Kind.SPREAD or ids.flatten().equal(known.flatten()):
+            return ids
+        self._since[node] = node.order
+        return self._regridded(node, known, self._filled(ids))
+
+    def _is_in_order(self, ids: Tensor) -> bool:
+        """Whether every sample has as many of these ids, so that other data would give the same."""
+        counts = self.sample(ids).flatten().bincount(minlength=self.samples)
+        return bool((counts == counts[0]).all()) and self._node not in self.graph.routed
+
+    def _filled(self, ids: Tensor) -> Tensor:
+        """A constant row, such as a class token, gets a new id and the sample of its neighbours."""
+        if not (is_new := ids == NONE).any():
+            return ids
+        like = ids
+        for dim in reversed(range(ids.ndim)):
+            high = like.amax(dim, keepdim=True)
+            if ((self.sample(like) == self.sample(high)) | (like == NONE)).all():
+                like = high
+        return self._fresh(like.expand(ids.shape)).where(is_new, ids)
+
+    def _along(self, node: Node, source: Node, dims: list[int]) -> Tensor:
+        ids = self.ids[source]
+        least = self._least(ids, dims)
+        if least is ids or (node.shape == source.shape and node.name not in ("sort", "topk")):
+            ids = self._taken(source)
+        elif self.graph.is_weighted(source):
+            # A mean over positions is none of them.
+            ids, self._since[node] = self._taken(source, ids, self._fresh(least)), node.order
+        else:
+            ids = self._taken(source, ids, least)
+        return ids if ids.ndim == len(node.shape) else ids.squeeze(dims)
+
+    def _through_recurrence(self, node: Node, source: Node) -> Tensor:
+        """A state has the row of its step's input. Packing is taken to be undone."""
+        packed = next((n for n in reversed(self.graph.before(source)) if n.kind is Kind.PACK), None)
+        if node.name == "_pad_packed_sequence" and packed and not node.slot:
+            self._taken(source)
+            ids = self.ids[packed.args[0]].amin(-1, keepdim=True)
+            ids = ids if packed.args[2] == node.args[2] else ids.transpose(0, 1)
+            if ids.ndim == len(node.shape) and ids.shape[node.args[2]] >= node.shape[node.args[2]]:
+                return ids.narrow(int(node.args[2]), 0, node.shape[node.args[2]])
+        elif node.kind is Kind.PACK or (packed and not node.slot and len(source.shape) == 2):
+            return self._taken(source).amin().view([1] * len(node.shape))
+        elif node.name.endswith("cell") or not node.slot:
+            if len(source.shape) == 3:
+                self._least(self.ids[source], [int(node.args[-1])])
+            return self._merged(source, [-1])
+        elif len(node.shape) == 3:
+            return self._guessed(source, (node.shape[0], node.shape[1], 1), 1)
+        return self._guessed(source, node.shape, 0)
+
+    def _through_unknown(self, node: Node, source: Node) -> Tensor:
+        """An op is taken to leave alone the axes whose sizes it keeps."""
+        ids, old, new = self.ids[source], source.shape, node.shape
+        if node.kind is Kind.BATCH_NORM and node.args[5]:
+            self._least(ids, [0])
+        if len(old) == len(new) and node.kind not in Kind.GATHER | Kind.PRODUCT:
+            changed = [dim for dim in range(len(old)) if old[dim] != new[dim]]
+            if all(ids.shape[dim] == 1 for dim in changed):
+                return self._taken(source)
+            if node.kind is Kind.RESIZE:
+                return self._resized(node, source, self._taken(source), changed[0])
+        same = next((d for d, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), None)
+        same = min(len(old), len(new)) if same is None else same
+        if ids.shape[same:].numel() == 1 and node.kind is not Kind.GATHER:
+            return self._taken(source).view([*ids.shape[:same], *[1] * (len(new) - same)])
+        samples = compact(self.sample(ids)).shape
+        dim = next((dim for dim in range(min(same, len(old))) if samples[dim] > 1), 0)
+        return self._guessed(source, new, dim)
+
+    def _guessed(self, source: Node, shape: Sequence[int], dim: int) -> Tensor:
+        """New ids, whose samples are taken to lie in order along `dim`."""
+        self._since[self._node] = self._node.order
+        first = self.ids[source].amin()
+        like = first - self.sample(first)
+        if shape:
+            samples = counted([shape[dim]]) * self.samples // shape[dim]
+            like = like + samples.view(-1, *[1] * (len(shape) - dim - 1))
+        # The last of several axes is taken for the features.
+        dims = self.graph.feature_dims(self._node) or [len(shape) - 1] * (len(shape) > dim + 1)
+        return self._fresh(
+            like.expand([1 if d in dims and d != dim else n for d, n in enumerate(shape)])
+        )
+
+    def _resized(self, node: Node, source: Node, ids: Tensor, first: int) -> Tensor:
+        """Grids of one origin and one size have the same ids. `first` is their first axis."""
+        shape = torch.Size([*ids.shape[:first], *node.shape[first:]])
+        if shape == ids.shape and source.shape[first:] == node.shape[first:]:
+            return ids
+        family, _ = self._family(ids)
+        size = torch.Size([n for n in shape if n > 1])
+        like = self._least(ids, range(first, ids.ndim)).expand(shape)
+        if size not in family:
+            family[size] = self._fresh(like).squeeze()
+            self._grids.append((family[size], family, True))
+        return family[size].view(shape)
+
+    def _family(self, ids: Tensor) -> tuple[dict[torch.Size, Tensor], bool]:
+        ids = ids.squeeze()
+        for known, family, is_resized in self._grids:
+            if known.shape == ids.shape and known.equal(ids):
+                return family, is_resized
+        self._grids.append((ids, {ids.shape: ids}, False))
+        return self._grids[-1][1:]
+
+    def _regridded(self, node: Node, before: Tensor, ids: Tensor) -> Tensor:
+        """Padding before a convolution, and a crop after it, belong to the convolution."""
+        grows = node.kind is Kind.PAD or (node.name == "cat" and len(self.graph.inputs[node]) == 1)
+        if not grows and node.name != "slice":
+            return ids
+        dims = self.graph.feature_dims(node) or []
+        family, is_resized = self._family(before.amin(dims, keepdim=True) if dims else before)
+        if not grows and is_resized and (size := ids.squeeze().shape) in family:
+            return family[size].view(ids.shape)
+        if grows or is_resized:
+            rows = ids.amin(dims, keepdim=True) if dims else ids
+            self._grids.append((rows.squeeze(), family, not grows))
+        return ids
+
+
+def carried(ids: Tensor, route: Sequence[Change]) -> Tensor:
+    """What these ids have become at the end of a route; NONE for those that feed several rows."""
+    for change in route:
+        ids = translated(ids, *change)
+    return ids

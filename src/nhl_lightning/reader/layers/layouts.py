@@ -1,0 +1,130 @@
+"""From row ids: each row's sample, the output position that it feeds, and the masks over it."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from torch import Tensor
+
+from nhl_lightning.ladder.ladder import Frame
+from nhl_lightning.probe.masks import Mask
+from nhl_lightning.reader.graph.ids import NONE, compact, counted, reshaped, translated
+from nhl_lightning.reader.graph.padding import Meeting, meetings
+from nhl_lightning.reader.graph.rows import Change, Rows, carried
+from nhl_lightning.reader.layers.plan import Cover, Layout, Signal, dependent_rows
+from nhl_lightning.reader.record.nodes import Node
+
+_POOLED = "the model's outputs do not list positions sample by sample"
+_UNPAIRED = "its rows do not feed one position of the outputs each"
+
+
+class Layouts:
+    def __init__(self, rows: Rows, arguments: Sequence[Node], masks: Mapping[int, Mask]) -> None:
+        self._rows, self._arguments, self._masks = rows, arguments, masks
+        graph = rows.graph
+        # Not an output that later layers read, as a decoder reads its encoder's.
+        depths = {
+            end: graph.layers_before(end) + [end] * (end in graph.weight) for end in graph.ends
+        }
+        ends = sorted(graph.ends, key=lambda end: -len(depths[end]))
+        ends = [e for e in ends if depths[e] and not graph.feeds_a_layer(depths[e][-1])] or ends[:1]
+        # Of a model that returns only its loss, the last layer's result stands for the outputs.
+        ends = [end if end.shape or not depths[end] else depths[end][-1] for end in ends]
+        framed = ((end, self._frame(rows.ids[end], end.shape)) for end in ends)
+        self._output = next(((end, found) for end, found in framed if found), None)
+        self.pools = self._output is None
+
+    def of(self, signals: Mapping[tuple[str, str], Signal]) -> dict[Signal, Layout]:
+        """Signals with the same rows share one. Those whose samples are not known have none."""
+        found: dict[Signal, Layout] = {}
+        known: dict[Hashable, Layout | None] = {}
+        for signal in dict.fromkeys(signals.values()):
+            node = self._rows.graph.by_order[signal.at]
+            ids = self._rows.of(node, signal.axis)
+            goals = self._goals if len(ids) > self._rows.samples else []
+            routes = [self._rows.route(node, goal) for goal in goals]
+            # Rows that come after a mask has met them still have the ids that it met.
+            routes[1:] = [route or () for route in routes[1:]]
+            key = ids.numpy().tobytes(), *(None if r is None else tuple(map(id, r)) for r in routes)
+            if key not in known:
+                known[key] = self._layout(ids, routes)
+            if layout := known[key]:
+                found[signal] = layout
+        return found
+
+    @cached_property
+    def _meetings(self) -> list[tuple[Meeting, Cover]]:
+        found = meetings(self._rows, self._arguments, self._masks)
+        return [(m, Cover(m.mask.order, m.hides, m.ids.shape, m.sources)) for m in found]
+
+    @cached_property
+    def _goals(self) -> list[Node]:
+        output = self._output[0] if self._output else self._rows.graph.ends[0]
+        return [output, *(meeting.holder for meeting, _ in self._meetings)]
+
+    def _layout(self, ids: Tensor, routes: list[tuple[Change, ...] | None]) -> Layout | None:
+        samples, count = self._rows.sample(ids), self._rows.samples
+        if not len(ids) or (samples.bincount(minlength=count) * count != len(ids)).any():
+            return None
+        order = samples.argsort(stable=True).view(count, -1)
+        layout = Layout(order.shape[1], None if order.equal(counted(order.shape)) else order)
+        if layout.positions == 1:
+            return layout
+        ids = ids[order]
+        covers = tuple(self._covers(ids, [route or () for route in routes[1:]]))
+        frame, feeds = self._feeds(ids, routes[0])
+        misses = () if covers else tuple(self._misses(ids))
+        return replace(layout, frame=frame, feeds=feeds, covers=covers, misses=misses)
+
+    def _frame(self, ids: Tensor, shape: Sequence[int]) -> tuple[Frame, Tensor] | None:
+        """The form of an output with several positions a sample, and its ids samples first."""
+        rows, shape = self._rows, tuple(shape)
+        samples = compact(rows.sample(ids := compact(ids)))
+        dim = next((dim for dim, size in enumerate(samples.shape) if size > 1), 0)
+        if not shape or samples.numel() != samples.shape[dim] or shape[dim] % rows.samples:
+            return None
+        listed, each = samples.flatten(), shape[dim] // rows.samples
+        if not listed.equal(counted(listed.shape) * rows.samples // len(listed)):
+            if each == 1 and len(listed.unique()) == rows.samples:
+                raise dependent_rows(" (its outputs list the samples in another order)")
+            return None
+        split = (*shape[:dim], rows.samples, *[each] * (each > 1), *shape[dim + 1 :])
+        ids = reshaped(ids, shape, split).movedim(dim, 0)
+        own = split[:dim] + split[dim + 1 :]
+        dims = tuple(d for d, size in enumerate(ids.shape[1:]) if size > 1)
+        return (Frame(own, dims), ids) if dims and len(ids) == rows.samples else None
+
+    def _feeds(
+        self, ids: Tensor, route: tuple[Change, ...] | None
+    ) -> tuple[Frame | str, Tensor | None]:
+        if self._output is None or route is None:
+            return _POOLED if self._output is None else _UNPAIRED, None
+        (frame, own), reached = self._output[1], carried(ids, route)
+        for grid in (own, *self._rows.other_sizes(own)):
+            feeds = translated(reached, grid, counted(grid.shape))
+            if len(fed := feeds[feeds != NONE]) and len(fed.unique()) == len(fed):
+                # A loss may resize the outputs, so a grid of another size could have targets too.
+                sizes = dict(zip(frame.dims[::-1], grid.squeeze().shape[::-1], strict=False))
+                resized = tuple(sizes.get(dim, size) for dim, size in enumerate(frame.shape))
+                if (found := Frame(resized, frame.dims)).size * len(ids) == grid.numel():
+                    return found, feeds
+        return _UNPAIRED, None
+
+    def _covers(
+        self, ids: Tensor, routes: list[tuple[Change, ...]]
+    ) -> Iterator[tuple[Cover, Tensor]]:
+        is_met = False
+        for (meeting, cover), route in zip(self._meetings, routes, strict=True):
+            if not (is_met and cover.hides == "named"):
+                slots = counted(meeting.ids.shape)
+                places = translated(carried(ids, route), meeting.ids, slots, only=False)
+                if (places != NONE).any():
+                    is_met |= cover.hides != "named" and not cover.sources.isdisjoint(self._masks)
+                    yield cover, places
+
+    def _misses(self, ids: Tensor) -> Iterator[int]:
+        own = self._rows.arguments(ids)
+        for index in self._masks:
+            met = [self._rows.arguments(m.ids) for m, _ in self._meetings if index in m.sources]
+            if not met or not own.isdisjoint(set().union(*met)):
+                yield index
