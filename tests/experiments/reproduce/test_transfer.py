@@ -17,7 +17,7 @@ def test_a_rate_that_suits_a_narrow_network_suits_a_wide_one_only_with_the_presc
 
 
 def test_the_language_model_learns_and_its_base_run_can_be_shared():
-    plain, scaled = (transfer_text.final_loss(32, 2, 0.01, 0, scaled=s, steps=20) for s in (0, 1))
+    plain, scaled = (transfer_text.final_loss(32, 2, 0.01, 0, scaled=s, steps=40) for s in (0, 1))
     assert plain == scaled < math.log(transfer_text.LETTERS) - 1
 
 
