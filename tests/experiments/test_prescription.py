@@ -13,6 +13,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import parametrizations
 from torch.utils.data import DataLoader, TensorDataset
 
 from nhl_lightning import MeanFieldMLP, width_sweep
@@ -227,11 +228,11 @@ def test_a_second_network_is_named_and_nothing_is_called_right_for_it():
     assert "as it should" not in text
 
 
-def with_gradients_times(*powers):
+def with_gradients_times(*powers, start=mup):
     """muP, which plain SGD trains well if the layers' gradients are multiplied by m, 1 and 1/m."""
 
     def network(m):
-        net = mup(m)
+        net = start(m)
         for layer, power in zip(net[::2], powers, strict=True):
             layer.weight.register_hook(lambda gradient, power=power: gradient * (m / 16) ** power)
         return net
@@ -245,6 +246,24 @@ def test_level_steps_win_over_rates_that_look_wrong():
     assert set(sweep.verdicts) <= {LEARNS, UNKNOWN}
     assert "right, as measured" in str(sweep)
     assert "Fix:" not in str(sweep)
+
+
+def test_no_start_is_changed_under_steps_that_are_level():
+    sweep = with_gradients_times(0.5, -0.5, -1, start=standard)
+    assert "too large by width^0.5" in str(sweep)
+    assert "lazy" not in sweep.verdicts
+    assert "Fix:" not in str(sweep)
+    assert "as it should" not in str(sweep)
+
+
+def test_lazy_layers_are_swept_and_a_normalised_weight_is_not_judged():
+    def network(m):
+        middle = parametrizations.weight_norm(nn.Linear(m, m))
+        return nn.Sequential(nn.LazyLinear(m), nn.ReLU(), middle, nn.ReLU(), nn.Linear(m, 10))
+
+    sweep = short_sweep(network, digits()[0])
+    assert sweep.rate_exponents == pytest.approx((0, math.nan, -1), nan_ok=True)
+    assert "transfer_" not in str(sweep)
 
 
 def test_only_the_layers_that_follow_their_rates_get_a_fix():

@@ -112,16 +112,12 @@ def _hidden(trial: Trial) -> Iterator[_Item]:
 def _matrices(trial: Trial) -> list[_Item]:
     """The weight layers, and then the other trained matrices, such as tables and an LSTM's."""
     survey, rows = trial.survey, trial.results.setup.weights
-    items = [
-        _Item(
-            (_unnumbered(row.name), row.role),
-            _label(row),
-            row.part,
-            row.role,
-            survey.layers.get(row.name),
+    items = []
+    for row in rows:
+        plain = None if row.scale is None else survey.layers.get(row.name)
+        items.append(
+            _Item((_unnumbered(row.name), row.role), _label(row), row.part, row.role, plain)
         )
-        for row in rows
-    ]
     named = {row.name for row in rows}
     others = [m for name, m in survey.layers.items() if name not in named and m.role.fan_in > 1]
     for matrix in (m for m in (*survey.tables.values(), *others) if m.lr is not None):

@@ -99,16 +99,18 @@ def checks(layers: Layers, context: Context) -> list[str]:
 def prescription(layers: Layers, context: Context) -> list[str]:
     """The lines that follow the checks."""
     tied = [layer for layer in layers if layer.stored is not None and layer.stored.is_tied]
-    # Where a layer's steps refute the rules, these say nothing about its start either.
-    free = [layer for layer in layers if layer not in tied and layer.measured is None]
+    free = [layer for layer in layers if layer not in tied]
     axis, smallest, is_stalled = context.axis, layers[0].widths[0], _is_stalled(layers, context)
     rates = {
         layer: _factor(axis, 1 if is_stalled else smallest, round(layer.rate_exponent, 2))
         for layer in free
         if layer.too_fast or layer.too_slow
     }
+    refuted = {x.stored.optimizer for x in layers if x.stored and x.measured is not None}
+    # Under SGD another start changes every gradient, and with them the steps that were level.
+    too_large = [layer for layer in layers if layer.start_excess and "sgd" not in refuted]
     starts, logits = (
-        {x: _factor(axis, smallest, -x.start_excess) for x in some if x.start_excess}
+        {x: _factor(axis, smallest, -x.start_excess) for x in some if x in too_large}
         for some in (free, tied)
     )
     words = [*_in_words("rate", rates), *_in_words("starting weights", starts)]
@@ -117,14 +119,14 @@ def prescription(layers: Layers, context: Context) -> list[str]:
         for layer, factor in logits.items()
     ]
     if not words:
-        is_checked = all(layer.has_right_rate for layer in layers) and not context.unchecked
-        return ["Each weight layer's rate and start scales as it should."] * is_checked
-    follows_rules = all(layer.measured is None for layer in layers)
-    if follows_rules and not (is_stalled or context.refusal or context.obstacle):
+        is_checked = all(layer.has_right_rate and not layer.start_excess for layer in layers)
+        praise = "Each weight layer's rate and start scales as it should."
+        return [praise] if is_checked and not context.unchecked else []
+    if not (refuted or is_stalled or context.refusal or context.obstacle):
         return ["", "Fix:", *words, "", *_two_calls(context, smallest)]
     if axis != "width":
         return ["", "Fix:", *words, "Do the same in every block."]
-    alternative = _alternative(layers) if follows_rules and not tied else []
+    alternative = [] if refuted or tied else _alternative(layers)
     return ["", "Fix:", *words, *_indented(_code(rates, starts)), *alternative]
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from nhl_lightning._compat.trainer import Callback
 from nhl_lightning.functional.precision import widened
@@ -56,9 +57,16 @@ class Motion(Callback):
     """Keeps the model and its groups as they were at the start, and follows the matrices."""
 
     def on_train_start(self, trainer: Any, model: nn.Module) -> None:
-        self._start = {name: tensor.detach().clone() for name, tensor in _stored(model).items()}
+        self._start: dict[str, Tensor] = {}
+        self.on_before_backward(trainer, model)
         self._groups = {p: (o, dict(g)) for p, (o, g) in groups_of(trainer.optimizers).items()}
         self._first = dict.fromkeys(self._groups, 0.0)
+
+    def on_before_backward(self, trainer: Any, model: nn.Module, *_: Any) -> None:
+        """Lazy layers have their starting values only after the first forward pass."""
+        for name, tensor in _stored(model).items():
+            if name not in self._start and not is_lazy(tensor):
+                self._start[name] = tensor.detach().clone()
 
     def on_train_batch_end(self, trainer: Any, model: nn.Module, *_: Any) -> None:
         for name, parameter in model.named_parameters():
@@ -83,11 +91,9 @@ class Motion(Callback):
             changes, refusal = {}, str(error)
         heads, layers, tables, unchecked = layout.tied_heads, {}, {}, []
         for name, parameter in named_parameters(model).items():
-            is_trained = is_matrix(parameter) and (
-                parameter in self._groups or self._last[parameter]
-            )
+            is_trained = is_matrix(parameter) and parameter in self._groups
             if parameter not in layout.roles:
-                unchecked += [name] * bool(is_trained)
+                unchecked += [name] * is_trained
                 continue
             matrix = self._matrix(name, parameter, layout.roles[parameter])
             if (change := changes.get(parameter)) is not None and change.role.depth != 1:

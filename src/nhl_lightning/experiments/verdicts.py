@@ -159,7 +159,9 @@ class WidthSweep:
         if self.widths[-1] in self.diverged or any(weights.too_fast for weights in own):
             return BLOWING_UP, ""
         # Too large a start elsewhere can make up for a rate that is too low.
-        is_slow = all((w.too_slow and not w.is_level) or w.frozen for w in own)
+        is_slow = all(
+            (w.too_slow and not w.steps[1].exponent > -THRESHOLD) or w.frozen for w in own
+        )
         if own and is_slow and side(drift.exponent) < 1:
             return LAZY, ""
         if own and all(weights.idle for weights in own):
@@ -175,7 +177,8 @@ class WidthSweep:
         if math.isnan(exponent):
             return UNKNOWN, f"has a drift at fewer than three {self.context.axis}s."
         is_sound = bool(self.weights) and all(
-            weights.has_right_rate and not weights.start_excess for weights in self.weights
+            (w.has_right_rate or w.measured is not None) and not w.start_excess
+            for w in self.weights
         )
         fades = -0.75 < exponent < -THRESHOLD
         if fades and is_sound and self.context.axis != "width":

@@ -114,38 +114,48 @@ class WeightScaling:
 
 
 def checked(layers: Sequence[WeightScaling]) -> list[WeightScaling]:
-    """With `measured` set where a layer's steps are not what its effective rate says.
-
-    Under SGD, a step also follows the size of the other layers' starts, so those explain a gap.
-    """
-    surpluses = [layer.start_surplus for layer in layers if layer.stored is not None]
-    above = sum(surplus for surplus in surpluses if surplus > THRESHOLD)
-    # A start of zeros has no exponent, and holds the first gradients back entirely.
-    below = sum(math.inf if math.isnan(s) else abs(s) * (abs(s) > THRESHOLD) for s in surpluses)
-    return [
-        replace(layer, measured=layer.steps[1].exponent)
-        if _is_refuted(layer, below, above)
-        else layer
-        for layer in layers
-    ]
-
-
-def _is_refuted(layer: WeightScaling, below: float, above: float) -> bool:
-    kind = None if layer.stored is None else layer.stored.optimizer
+    """With `measured` set where a layer's steps are not what its effective rate says."""
+    stored = [layer for layer in layers if layer.stored is not None]
+    starts = [layer.start_surplus for layer in stored if abs(layer.start_surplus) > THRESHOLD]
+    zeros = [layer for layer in stored if math.isnan(layer.start_surplus)]
+    # Under SGD a step follows the size of the other layers, which their starts or steps decide.
+    sizes = [*starts, *(layer.expected for layer in zeros)]
+    slack = -math.inf if zeros else -sum(map(abs, starts)), sum(s for s in sizes if s > THRESHOLD)
     # Muon gives its steps their size whatever the gradient, and their entries do not show it.
-    if kind in (None, "muon") or side(layer.steps[1].exponent) == side(layer.expected):
+    known = [x for x in stored if x.stored and x.stored.optimizer not in (None, "muon")]
+    refuted = [layer for layer in known if _is_refuted(layer, *slack)]
+    if any(abs(layer.steps[1].exponent) <= THRESHOLD for layer in refuted):
+        # This network makes its own gradients, so a rate that looks wrong must now show it.
+        refuted += [x for x in known if side(x.expected) and _departs(x, 0.0, 0.0, noise=0.0)]
+    return [replace(x, measured=x.steps[1].exponent) if x in refuted else x for x in layers]
+
+
+def _is_refuted(layer: WeightScaling, low: float, high: float) -> bool:
+    if side(layer.steps[1].exponent) == side(layer.expected):
         return False
-    low, high = (-below, above) if kind == "sgd" else (0.0, 0.0)
     if layer.is_level and (layer.too_fast or not high):
         return True
-    # Where outputs start too large, the loss's own gradient grows by an amount that is not known.
-    high = math.inf if high and not layer.is_level else high
-    gaps = [
-        (fit.exponent - layer.expected, THRESHOLD + 2 * fit.standard_error) for fit in layer.steps
-    ]
-    return all(gap > high + noise for gap, noise in gaps) or all(
-        gap < low - noise for gap, noise in gaps
+    # Where outputs start too large, the loss's own gradient may grow by any amount.
+    high = math.inf if high and not layer.too_slow else high
+    return _departs(layer, low, high, _noise(layer))
+
+
+def _departs(layer: WeightScaling, low: float, high: float, noise: float) -> bool:
+    """Whether the first step and the whole run both leave the range that the rate allows."""
+    kind = None if layer.stored is None else layer.stored.optimizer
+    low, high = (low, high) if kind == "sgd" else (0.0, 0.0)
+    gaps, margin = [fit.exponent - layer.expected for fit in layer.steps], THRESHOLD + noise
+    return all(gap > high + margin for gap in gaps) or all(gap < low - margin for gap in gaps)
+
+
+def _noise(layer: WeightScaling) -> float:
+    """Two standard errors, and no less than the luck of a narrow network's start may bring."""
+    narrowest = layer.runs[0][0]
+    neurons = 1 if narrowest is None else max(narrowest.role.fan_in, narrowest.role.fan_out)
+    luck = (
+        3 / math.sqrt(neurons * len(layer.runs[0])) / math.log(layer.widths[-1] / layer.widths[0])
     )
+    return max(luck, *(2 * fit.standard_error for fit in layer.steps))
 
 
 def side(exponent: float) -> int:
