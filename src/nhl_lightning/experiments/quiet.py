@@ -13,6 +13,8 @@ from nhl_lightning.results import NHLWarning
 
 # Drift needs no targets, and a sweep's table reports the rest.
 _NEEDLESS = frozenset({"targets", "frozen", "diverged", "overflow", "absent update"})
+# These describe one of its many short runs, and would not say which.
+_NEEDLESS |= {"stuck", "collapse", "shrunk"}
 
 
 @contextmanager
