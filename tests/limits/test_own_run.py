@@ -10,6 +10,7 @@ from nhl_lightning import (
     LadderError,
     MeanFieldMLP,
     Tracker,
+    infinite_width,
     mean_field_init_,
     mean_field_param_groups,
     measure,
@@ -17,7 +18,6 @@ from nhl_lightning import (
     solve_nhl,
 )
 from nhl_lightning.functional import target_alignment
-from nhl_lightning.limits import infinite_width
 
 X = torch.randn(18, 2, generator=torch.Generator().manual_seed(3))
 Y = (2 * X[:, :1]).sin() + X[:, 1:] / 2 + 0.5
@@ -175,6 +175,22 @@ def test_held_out_rows_get_their_own_curves():
     assert found == pytest.approx(target_alignment(alone, targets).item(), abs=1e-3)
 
 
+def test_the_limit_is_scored_on_the_rows_that_a_run_takes():
+    """At step 0 the first layer of a wide network is the limit's, but for which rows are taken."""
+    inputs, others = torch.randn(70, 2), torch.randn(700, 2)
+    held_out = (
+        torch.cat([others, inputs[:5]]),
+        torch.randn(705) + torch.cat([others, inputs[:5]])[:, 0],
+    )
+    net = MeanFieldMLP(2, 2**14, depth=2, activation="tanh")
+    options = {"held_out": held_out, "steps": [0], "particles": 4096}
+    limit = limit_of(net, None, inputs[:, :1].sin(), inputs=inputs, **options).history
+    run = Tracker(net, inputs, inputs[:, :1].sin(), held_out=held_out).history
+    for quantity in ("score", "score_held_out", "alignment_held_out"):
+        tag = f"nhl_{quantity}/layer_1"
+        assert limit[tag] == pytest.approx(run[tag], abs=0.005), tag
+
+
 def changed(change):
     def build():
         net = plain()
@@ -256,5 +272,7 @@ def test_what_the_flow_cannot_know_is_said():
         limit_of(net, sgd(net, 1.0), steps=[20])
     with pytest.raises(ValueError, match="row by row"):
         limit_of(net, loss=nn.MSELoss(reduction="none"))
+    with pytest.raises(LadderError, match="weight_decay"):
+        limit_of(net, loss=lambda f, y: F.mse_loss(f, y) + net[0].weight.square().sum())
     with pytest.raises(ValueError, match="whole numbers"):
         limit_of(net, steps=[0.5])

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from nhl_lightning import History
-from nhl_lightning.panels import compare
+from nhl_lightning import History, compare
 from tests.limits.flows import small
 
 TAG = "nhl_alignment/layer_2"

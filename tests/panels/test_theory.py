@@ -9,10 +9,10 @@ from lightning.pytorch.loggers import CSVLogger
 from nhl_lightning import (
     MeanFieldMLP,
     NHLSolution,
+    infinite_width,
     log_solution,
     mean_field_param_groups,
 )
-from nhl_lightning.limits import infinite_width
 from tests.limits.flows import curve, small
 
 

@@ -85,6 +85,7 @@ def loss_of(
                 errors.append(str(error))
                 continue
             if is_paired:
+                _refuse_a_penalty(function, trial, form)
                 _warn_of_a_sum(function, trial, form)
                 return Differentiated(partial(function, targets=form), outputs.shape)
     raise ValueError(
@@ -137,6 +138,15 @@ def _is_paired(function: Criterion, outputs: Tensor, targets: Tensor) -> bool:
             torch.autograd.grad(function(leaf, t), leaf)[0] for t in (targets, targets.roll(1, 0))
         )
     return targets.equal(targets.roll(1, 0)) or bool((own - other).norm() > 1e-4 * own.norm())
+
+
+@torch.enable_grad()
+def _refuse_a_penalty(function: Criterion, outputs: Tensor, targets: Tensor) -> None:
+    if function(outputs, targets).requires_grad:
+        raise LadderError(
+            "`loss` depends on parameters besides the outputs, as a penalty on the weights does. "
+            "Leave that term out, and give the optimizer a `weight_decay`."
+        )
 
 
 def _warn_of_a_sum(function: Criterion, outputs: Tensor, targets: Tensor) -> None:

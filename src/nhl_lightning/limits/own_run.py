@@ -24,10 +24,13 @@ from nhl_lightning.limits.memory import MEMORY_LIMIT
 from nhl_lightning.limits.objective import Criterion, head_of, loss_of
 from nhl_lightning.limits.solution import NHLSolution
 from nhl_lightning.limits.solver import solved
+from nhl_lightning.probe.call import as_call
+from nhl_lightning.probe.fingerprints import fingerprints, padding_of
 from nhl_lightning.reader import read, read_ladder, settle
 
 #: Into how many parts one number of steps is cut.
 _PARTS = 20
+_HELD_OUT_ROWS = 256
 
 
 def infinite_width(
@@ -60,7 +63,8 @@ def infinite_width(
         loss: Called as `loss(module(inputs), targets)`; or a name, as in `solve_nhl`.
         probe: The rows that the runs are measured on: inputs, or (inputs, targets). Default: the
             training set.
-        held_out: (inputs, targets) for the held-out curves.
+        held_out: (inputs, targets) for the held-out curves, of which it takes the rows that
+            a run does.
         particles: As in `solve_nhl`.
         seed: As in `solve_nhl`.
         memory_limit: As in `solve_nhl`.
@@ -92,9 +96,8 @@ def infinite_width(
         first_outputs = chain.first_outputs.detach().to(rows, copy=True)
         outputs = first_outputs.expand(len(rows), -1)
         seen = (rows, targets) if probe is None else _through_the_front(module, probe)
-        unseen = None if held_out is None else _through_the_front(module, held_out)
-        if unseen is not None and unseen[1] is None:
-            raise ValueError("`held_out` has no targets. Pass (inputs, targets).")
+        known = inputs if probe is None else as_tensor(paired(probe)[0], "probe")
+        unseen = None if held_out is None else _through_the_front(module, _sampled(held_out, known))
         problem = Problem(
             rows,
             loss_of(loss, head, targets, outputs, ladder.probe.dtype),
@@ -128,6 +131,22 @@ def _read_steps(steps: Any) -> list[int]:
     if not values or not all(value >= 0 and value.is_integer() for value in values):
         raise ValueError(f"`steps` is {values}. Pass whole numbers of at least 0.")
     return sorted(set(map(int, values)))
+
+
+def _sampled(held_out: tuple[Array, Array], probe: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows that a run takes of them: the distinct ones with the smallest fingerprints."""
+    inputs, targets = paired(held_out)
+    if targets is None:
+        raise ValueError("`held_out` has no targets. Pass (inputs, targets).")
+    inputs, targets = as_tensor(inputs, "held_out"), as_tensor(targets, "held_out targets")
+    require_same_rows(held_out=inputs, targets=targets)
+    padding = padding_of(as_call(probe, "probe"))
+    rows = {key: row for row, key in enumerate(fingerprints([inputs], padding).tolist())}
+    keys = sorted(rows.keys() - set(fingerprints([probe], padding).tolist()))[:_HELD_OUT_ROWS]
+    if not keys:
+        raise ValueError("Every row of `held_out` is in the probe. Pass rows that are not.")
+    chosen = [rows[key] for key in keys]
+    return inputs[chosen], targets[chosen]
 
 
 def _through_the_front(module: nn.Module, rows: Probe) -> tuple[Tensor, Any]:
