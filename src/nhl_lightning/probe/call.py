@@ -42,6 +42,8 @@ class Call:
     on_host: tuple[int, ...] = ()
     #: The leaves that the model takes with their first two axes swapped, positions first.
     turned: tuple[int, ...] = ()
+    #: Whether the model's outputs list every sample's first position first.
+    turns_outputs: bool = False
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
@@ -83,10 +85,32 @@ class Call:
         return tuple(int(index in self.turned) if flag else None for index, flag in flags)
 
     def with_axes(self, axes: Sequence[int | None]) -> "Call":
-        """A call that `of` made, with the `axes` of another. Its leaves then list samples first."""
+        """A call that `of` made, with these `axes`. Its leaves then list samples first."""
         turned = tuple(index for index, axis in enumerate(axes) if axis)
         flags = tuple(axis is not None for axis in axes)
         return replace(self._swapped(turned), per_sample=flags, turned=turned)
+
+    def laid_as(self, other: "Call") -> "Call":
+        """A call that `of` made, laid out like one of the same form."""
+        if len(self.leaves) != len(other.leaves):
+            return self
+        tensors = (isinstance(leaf, Tensor | list) for leaf in self.leaves)
+        axes = [axis if fits else None for axis, fits in zip(other.axes, tensors, strict=True)]
+        return replace(self.with_axes(axes), turns_outputs=other.turns_outputs)
+
+    def samples_first(self, targets: Tensor, like_outputs: bool = False) -> Tensor:
+        """Targets that may have their positions first, with their samples first.
+
+        A square is laid out like the inputs, or `like_outputs`; a flat list like the outputs.
+        """
+        samples, rows = self.samples, len(targets) if targets.ndim else 0
+        if targets.shape[1:2] == (samples,) and (self.turned or self.turns_outputs):
+            first = self.axes[self.per_sample.index(True)]
+            is_turned = rows != samples or (self.turns_outputs if like_outputs else first)
+            return targets.transpose(0, 1) if is_turned else targets
+        if self.turns_outputs and rows > samples and not rows % samples:
+            return targets.unflatten(0, (-1, samples)).transpose(0, 1)
+        return targets
 
     def possible_axes(self) -> list[tuple[int | None, ...]]:
         """The `axes` that the shapes allow, the usual ones first."""

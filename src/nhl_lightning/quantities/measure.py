@@ -18,7 +18,7 @@ from nhl_lightning.quantities.baseline import Baseline
 from nhl_lightning.quantities.context import Context, NotApplicableError
 from nhl_lightning.quantities.request import Layers, Request
 from nhl_lightning.quantities.table import TABLE
-from nhl_lightning.quantities.targets import Targets, turned_targets, unlabelled
+from nhl_lightning.quantities.targets import Targets, unlabelled
 from nhl_lightning.quantities.undefined import about_targets, about_values
 from nhl_lightning.reader import Check, read, settle
 
@@ -61,8 +61,8 @@ def measure(
     """
     request = as_request(quantities, p, layers, bias_lr, panels=False)
     reading = read(module, as_probe(inputs, mask=mask), request.extras, finds_samples=True)
-    if reading.is_turned and targets is not None:
-        targets = turned_targets(as_tensor(targets, "targets"), reading.ladder.probe)
+    if targets is not None:
+        targets = reading.call.samples_first(as_tensor(targets, "targets"))
     for doubt in reading.doubts.values():
         warnings.warn(doubt, stacklevel=2)
     context, scalars = _measured(reading.ladder, reading.checks, targets, baseline, request)

@@ -157,10 +157,5 @@ def _rows_first(targets: Tensor, samples: int, frame: Frame) -> Tensor | None:
     return targets if is_picture and math.prod(sizes) // frame.size in (1, columns) else None
 
 
-def turned_targets(targets: Tensor, inputs: Tensor) -> Tensor:
-    """Samples first, if they came positions first as `inputs` did before these were turned."""
-    return targets.transpose(0, 1) if targets.shape[:2] == inputs.shape[1::-1] else targets
-
-
 def unlabelled(targets: Tensor) -> Tensor:
     return targets.isnan() if targets.is_floating_point() else targets.long() == IGNORED

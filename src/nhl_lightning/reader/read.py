@@ -15,8 +15,11 @@ from nhl_lightning.probe.call import Call
 from nhl_lightning.probe.guard import undisturbed
 from nhl_lightning.probe.modules import Model, Modules
 from nhl_lightning.probe.probe import Batch, as_probe
+from nhl_lightning.reader.graph.graph import Graph
+from nhl_lightning.reader.graph.rows import Rows
 from nhl_lightning.reader.graph.stored import LayerParameters, embeddings
-from nhl_lightning.reader.layers.find import mixes_samples
+from nhl_lightning.reader.layers.find import outputs_of
+from nhl_lightning.reader.layers.layouts import Layouts
 from nhl_lightning.reader.layers.plan import dependent_rows
 from nhl_lightning.reader.passes import Pass, Passes
 from nhl_lightning.reader.record.tape import record
@@ -49,12 +52,12 @@ class Reading:
     #: Every tensor of the model that the pass used, and the embedding tables among them.
     used: list[Tensor]
     embeddings: set[Tensor]
+    #: The probe's call, or its first chunk, as the model lays it out.
+    call: Call
     #: What is uncertain about the numbers, by kind.
     doubts: dict[str, str] = field(default_factory=dict)
     #: Whether the links and the samples' independence were checked on this very pass.
     verified: bool = True
-    #: Whether the model takes the positions of its first tensor before the samples.
-    is_turned: bool = False
     #: Whether it has recurrent layers or masks of its own, which format 2 holds other rows for.
     is_revised: bool = False
 
@@ -128,7 +131,7 @@ def _read(passes: Passes, finds_samples: bool) -> Reading:
     if (
         finds_samples
         and plan.mixes
-        and (found := _laid_out(passes.model, modules, call)) is not call
+        and (found := _laid_out(passes.model, modules, call)).axes != call.axes
     ):
         return _read(replace(passes, probe=replace(probe, batches=(Batch(found),))), False)
 
@@ -159,9 +162,9 @@ def _read(passes: Passes, finds_samples: bool) -> Reading:
     ladder = assembly.ladder(whole, outputs, idle)
     parameters = {part: folded.parameters for part, folded in links.items()}
     doubts |= assembly.doubts
-    is_turned = call.axes[call.per_sample.index(True)] == 1
+    whole = replace(whole, turns_outputs=plan.turns_outputs)
     return Reading(
-        ladder, checks, parameters, used, tables, doubts, verified, is_turned, assembly.is_revised
+        ladder, checks, parameters, used, tables, whole, doubts, verified, assembly.is_revised
     )
 
 
@@ -197,9 +200,9 @@ def laid_out(model: Model, call: Call, around: Sequence[nn.Module] = ()) -> Call
     """A call that `Call.of` made, with the `axes` along which the model keeps samples apart.
 
     These may be second, as in torch's default layout, and an argument as long as the batch may be
-    shared. Later calls of the same form get them from `with_axes`.
+    shared. Later calls of the same form get them from `laid_as`.
     """
-    if call.possible_axes() == [call.axes]:
+    if len(call.leaves) == 1 and call.tensors[0].ndim < 2 + call.tensors[0].is_floating_point():
         return call
     with guarded(model, call, around) as modules:
         return _laid_out(model, modules, call)
@@ -208,11 +211,11 @@ def laid_out(model: Model, call: Call, around: Sequence[nn.Module] = ()) -> Call
 def _laid_out(model: Model, modules: Modules, call: Call) -> Call:
     for axes in call.possible_axes():
         try:
-            if not mixes_samples(record(model, other := call.with_axes(axes), modules)):
-                if axes == call.axes:
-                    return call
-                record(model, other[trial_samples(other.samples)], modules)
-                return other
+            tape = record(model, other := call.with_axes(axes), modules)
+            if not (rows := Rows(Graph(outputs_of(tape)), tape.arguments)).mixes:
+                if axes != call.axes:
+                    record(model, other[trial_samples(other.samples)], modules)
+                return replace(other, turns_outputs=Layouts(rows, tape.arguments, {}).is_turned)
         except torch.OutOfMemoryError:
             raise
         except _REFUSALS:

@@ -64,6 +64,7 @@ def plan_of(tape: Tape, modules: Modules, masks: Mapping[int, Mask]) -> Plan:
         unmeasured=unmeasured,
         shares_weights=len(set(stored)) < len(stored),
         pools=layouts.pools,
+        turns_outputs=layouts.is_turned,
         is_independent=is_bare and not rows.mixes and not tape.branches,
         mixes=rows.mixes,
         logits="the model is a chain"
@@ -72,11 +73,6 @@ def plan_of(tape: Tape, modules: Modules, masks: Mapping[int, Mask]) -> Plan:
         ends=tuple(node.order for node in (*tape.arguments, tape.outputs[0])),
         assumed={n.order: n.value.detach().clone() for n in _assumed(rows, features)},
     )
-
-
-def mixes_samples(tape: Tape) -> bool:
-    """Whether the ops show that the tape's arguments do not list independent samples."""
-    return Rows(Graph(outputs_of(tape)), tape.arguments).mixes
 
 
 def outputs_of(tape: Tape) -> list[Node]:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -18,6 +19,14 @@ _POOLED = "the model's outputs do not list positions sample by sample"
 _UNPAIRED = "its rows do not feed one position of the outputs each"
 
 
+class _Output(NamedTuple):
+    node: Node
+    frame: Frame
+    #: With the samples first.
+    ids: Tensor
+    is_turned: bool
+
+
 class Layouts:
     def __init__(self, rows: Rows, arguments: Sequence[Node], masks: Mapping[int, Mask]) -> None:
         self._rows, self._arguments, self._masks = rows, arguments, masks
@@ -30,9 +39,10 @@ class Layouts:
         ends = [e for e in ends if depths[e] and not graph.feeds_a_layer(depths[e][-1])] or ends[:1]
         # Of a model that returns only its loss, the last layer's result stands for the outputs.
         ends = [end if end.shape or not depths[end] else depths[end][-1] for end in ends]
-        framed = ((end, self._frame(rows.ids[end], end.shape)) for end in ends)
-        self._output = next(((end, found) for end, found in framed if found), None)
+        self._output = next(filter(None, map(self._framed, ends)), None)
         self.pools = self._output is None
+        #: Whether the output lists every sample's first position first.
+        self.is_turned = self._output is not None and self._output.is_turned
 
     def of(self, signals: Mapping[tuple[str, str], Signal]) -> dict[Signal, Layout]:
         """Signals with the same rows share one. Those whose samples are not known have none."""
@@ -59,7 +69,7 @@ class Layouts:
 
     @cached_property
     def _goals(self) -> list[Node]:
-        output = self._output[0] if self._output else self._rows.graph.ends[0]
+        output = self._output.node if self._output else self._rows.graph.ends[0]
         return [output, *(meeting.holder for meeting, _ in self._meetings)]
 
     def _layout(self, ids: Tensor, routes: list[tuple[Change, ...] | None]) -> Layout | None:
@@ -76,30 +86,34 @@ class Layouts:
         misses = () if covers else tuple(self._misses(ids))
         return replace(layout, frame=frame, feeds=feeds, covers=covers, misses=misses)
 
-    def _frame(self, ids: Tensor, shape: Sequence[int]) -> tuple[Frame, Tensor] | None:
-        """The form of an output with several positions a sample, and its ids samples first."""
-        rows, shape = self._rows, tuple(shape)
-        samples = compact(rows.sample(ids := compact(ids)))
+    def _framed(self, node: Node) -> _Output | None:
+        """None unless it has several positions a sample, and lists the samples in order."""
+        ids, count, shape = compact(self._rows.ids[node]), self._rows.samples, tuple(node.shape)
+        samples = compact(self._rows.sample(ids))
         dim = next((dim for dim, size in enumerate(samples.shape) if size > 1), 0)
-        if not shape or samples.numel() != samples.shape[dim] or shape[dim] % rows.samples:
+        if not shape or samples.numel() != samples.shape[dim] or shape[dim] % count:
             return None
-        listed, each = samples.flatten(), shape[dim] // rows.samples
-        if not listed.equal(counted(listed.shape) * rows.samples // len(listed)):
-            if each == 1 and len(listed.unique()) == rows.samples:
+        listed, each = samples.flatten(), shape[dim] // count
+        places, split = counted(listed.shape), [count, *[each] * (each > 1)]
+        if is_interleaved := not listed.equal(places * count // len(listed)):
+            if each == 1 and len(listed.unique()) == count:
                 raise dependent_rows(" (its outputs list the samples in another order)")
-            return None
-        split = (*shape[:dim], rows.samples, *[each] * (each > 1), *shape[dim + 1 :])
-        ids = reshaped(ids, shape, split).movedim(dim, 0)
-        own = split[:dim] + split[dim + 1 :]
+            if not listed.equal(places % count):
+                return None
+            split.reverse()
+        at = dim + is_interleaved
+        whole = (*shape[:dim], *split, *shape[dim + 1 :])
+        ids = reshaped(ids, shape, whole).movedim(at, 0)
         dims = tuple(d for d, size in enumerate(ids.shape[1:]) if size > 1)
-        return (Frame(own, dims), ids) if dims and len(ids) == rows.samples else None
+        frame = Frame(whole[:at] + whole[at + 1 :], dims)
+        return _Output(node, frame, ids, at == 1) if dims and len(ids) == count else None
 
     def _feeds(
         self, ids: Tensor, route: tuple[Change, ...] | None
     ) -> tuple[Frame | str, Tensor | None]:
         if self._output is None or route is None:
             return _POOLED if self._output is None else _UNPAIRED, None
-        (frame, own), reached = self._output[1], carried(ids, route)
+        (_, frame, own, _), reached = self._output, carried(ids, route)
         for grid in (own, *self._rows.other_sizes(own)):
             feeds = translated(reached, grid, counted(grid.shape))
             if len(fed := feeds[feeds != NONE]) and len(fed.unique()) == len(fed):

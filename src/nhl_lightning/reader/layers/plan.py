@@ -120,8 +120,9 @@ class Plan:
     notes: tuple[str, ...]
     unmeasured: Mapping[str, str]
     shares_weights: bool
-    #: Whether the outputs have no positions.
+    #: Whether the outputs have no positions, and whether they list these before the samples.
     pools: bool
+    turns_outputs: bool
     #: Whether the ops alone prove that the samples are independent, and whether they say not.
     is_independent: bool
     mixes: bool

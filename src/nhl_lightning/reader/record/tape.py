@@ -75,8 +75,8 @@ class Tape:
         if not self.unwritten:
             return {}
         return {
-            "kernel": f"`{self.unwritten[0]}` reads values that a kernel outside torch's ops wrote, "
-            "so the layers in front of that kernel may be left out. Register it with "
+            "kernel": f"`{self.unwritten[0]}` reads values that a kernel outside torch's ops "
+            "wrote, so the layers in front of that kernel may be left out. Register it with "
             "`torch.library.custom_op`, or switch it off while the model is in eval mode."
         }
 
