@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 from benchmarks.harness import now
 from benchmarks.workload import batch, mlp
 from nhl_lightning import NHLMonitor, mean_field_param_groups
-from nhl_lightning.tracker.formats import checksum
+from nhl_lightning.tracker.saved_probes import checksum
 
 #: A divisor of Lightning's logging interval. A turn starts with the step that may be measured, so
 #: that TensorBoard's writer thread does that step's work within the turn.

@@ -1,0 +1,1 @@
+"""The verdicts and the causes, on situations whose truth is known."""
