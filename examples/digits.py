@@ -45,6 +45,10 @@ class Classifier(L.LightningModule):
         self.log("train_loss", loss, prog_bar=True)
         return loss
 
+    def validation_step(self, batch: list[Tensor], batch_idx: int) -> None:
+        x, y = batch
+        self.log("val_accuracy", (self.net(x).argmax(1) == y).float().mean(), prog_bar=True)
+
     def configure_optimizers(self) -> torch.optim.SGD:
         return torch.optim.SGD(mean_field_param_groups(self.net, torch.ones(2, 64), lr=0.5))
 
@@ -57,17 +61,16 @@ def load() -> tuple[np.ndarray, np.ndarray]:
 
 def train(
     digits: tuple[np.ndarray, np.ndarray] | None = None, **trainer_options: object
-) -> tuple[Classifier, tuple[Tensor, Tensor]]:
-    """Returns the trained model and the held-out rows."""
+) -> tuple[Classifier, NHLMonitor]:
     L.seed_everything(0)
     pixels, labels = digits or load()
     order = torch.randperm(len(labels))
     x, y = torch.tensor(pixels / 16, dtype=torch.float32)[order], torch.tensor(labels)[order]
     x = x - x[HELD_OUT:].mean(0)
     loader = DataLoader(TensorDataset(x[HELD_OUT:], y[HELD_OUT:]), batch_size=64, shuffle=True)
+    validation = DataLoader(TensorDataset(x[:HELD_OUT], y[:HELD_OUT]), batch_size=HELD_OUT)
 
-    model, held_out = Classifier(), (x[:HELD_OUT], y[:HELD_OUT])
-    monitor = NHLMonitor(probe=held_out)
+    model, monitor = Classifier(), NHLMonitor()
     trainer = L.Trainer(
         max_epochs=30,
         devices=1,
@@ -77,11 +80,11 @@ def train(
         enable_checkpointing=False,
         **trainer_options,
     )
-    trainer.fit(model, loader)
+    trainer.fit(model, loader, validation)
 
-    accuracy = (model.net(x[:HELD_OUT]).argmax(1) == y[:HELD_OUT]).float().mean()
+    accuracy = trainer.callback_metrics["val_accuracy"]
     print(f"\n{monitor.summary}\n\nHeld-out accuracy: {accuracy:.1%}\n")
-    return model, held_out
+    return model, monitor
 
 
 def serve() -> None:

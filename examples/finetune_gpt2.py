@@ -12,7 +12,7 @@ import lightning as L
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, random_split
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nhl_lightning import NHLMonitor
@@ -29,6 +29,9 @@ class FineTuner(L.LightningModule):
         loss = self.model(**batch).loss
         self.log("train_loss", loss, prog_bar=True)
         return loss
+
+    def validation_step(self, batch: dict[str, Tensor], batch_idx: int) -> None:
+        self.log("val_loss", self.model(**batch).loss, batch_size=len(batch["input_ids"]))
 
     def configure_optimizers(self) -> torch.optim.AdamW:
         return torch.optim.AdamW(self.parameters(), lr=1e-4)
@@ -48,17 +51,20 @@ def collate(tokenizer: Any, texts: list[str]) -> dict[str, Tensor]:
 
 def train(model: nn.Module, tokenizer: Any, steps: int = 60) -> NHLMonitor:
     L.seed_everything(0)
-    loader = DataLoader(paragraphs(), 8, shuffle=True, collate_fn=partial(collate, tokenizer))
+    texts, held_out = random_split(paragraphs(), [0.9, 0.1])
+    batches = partial(DataLoader, batch_size=8, collate_fn=partial(collate, tokenizer))
     monitor = NHLMonitor()
     trainer = L.Trainer(
         max_steps=steps,
+        val_check_interval=steps // 2,
+        check_val_every_n_epoch=None,
         devices=1,
         callbacks=[monitor],
         logger=TensorBoardLogger("logs", name="finetune_gpt2", default_hp_metric=False),
         log_every_n_steps=10,
         enable_checkpointing=False,
     )
-    trainer.fit(FineTuner(model), loader)
+    trainer.fit(FineTuner(model), batches(texts, shuffle=True), batches(held_out))
     return monitor
 
 

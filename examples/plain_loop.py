@@ -39,7 +39,7 @@ def main(steps: int = 600) -> Tracker:
     net = Network()
     optimizer = torch.optim.Adam(net.parameters(), lr=3e-3)
     with SummaryWriter("logs/plain_loop") as writer:
-        tracker = Tracker(net, *draw(256), logger=writer, optimizer=optimizer)
+        tracker = Tracker(net, *draw(256), held_out=draw(256), logger=writer, optimizer=optimizer)
         for step in range(1, steps + 1):
             x, y = draw(128)
             optimizer.zero_grad()

@@ -58,7 +58,9 @@ class HeldOutCollector:
         size = batches * phase.probe.batch_size * ranks if math.isfinite(batches) else 0
         found = [sample.held_out(size, ranks) for _, sample in sorted(self._samples.items())]
         usable = (rows for rows in found if rows.probe is not None)
-        return next(usable, found[0] if found else HeldOut(reason=held_out.UNUSABLE))
+        is_made = phase.watched.layout.get("targets") is None and self._settings.target is None
+        none = HeldOut(reason=held_out.NOT_IN_THE_BATCH if is_made else held_out.UNUSABLE)
+        return next(usable, found[0] if found else none)
 
     def _sample(self, phase: Filling | Measuring) -> None:
         watched, like, steps, self._steps = (

@@ -34,8 +34,9 @@ def diagnosis_of(results: Results) -> str:
     faults = [*_harm(results, words, advises=not causes), *causes.values(), *about_rates]
     slow, code = ("", "") if causes or about_rates else _slow_layers(results, words)
     lines = [*faults, slow] if slow else faults
-    lines += _the_rest(results, words, is_healthy=not lines)
-    return "\n\n".join(filter(None, [bullets(lines), code]))
+    rest = list(_the_rest(results, words, is_healthy=not lines))
+    blocks = [bullets(lines), code, bullets(rest)] if code else [bullets([*lines, *rest])]
+    return "\n\n".join(filter(None, blocks))
 
 
 def _harm(results: Results, words: dict[str, str], advises: bool) -> Iterator[str]:
@@ -73,6 +74,7 @@ def _slow_layers(results: Results, words: dict[str, str]) -> tuple[str, str]:
     # Under SGD the readout's rate is far too high for the layers before it.
     rate = 0.1 if setup.optimizer == "sgd" else min(rates[fastest], 1.0)
     code = (
+        "from nhl_lightning import mean_field_init_, mean_field_param_groups",
         "mean_field_init_(net, inputs)",
         f'groups = mean_field_param_groups(net, inputs, {rate:.2g}, optimizer="{setup.optimizer}")',
         f"optimizer = torch.optim.{_OPTIMIZERS[setup.optimizer]}(groups)",

@@ -21,6 +21,10 @@ UNUSABLE = (
     "The validation step does not call the watched module on a batch like training's, with its "
     "targets in the same place. To find out, pass `held_out=(inputs, targets)`."
 )
+NOT_IN_THE_BATCH = (
+    "The step makes its targets, so a validation batch does not hold them. To find out, make them "
+    "in `target=`, or pass `held_out=(inputs, targets)`."
+)
 SEEN = (
     "The rows that were meant to be held out are in the training probe too. To find out, validate "
     "on other data than the probe's, or pass `held_out=`."
