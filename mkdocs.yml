@@ -51,9 +51,11 @@ nav:
   - How to:
       - Track a plain loop: how-to/plain-loop.md
       - Watch a transformer: how-to/transformer.md
+      - Watch a transformers.Trainer: how-to/hugging-face-trainer.md
       - Work with a checkpoint: how-to/checkpoint.md
       - Train in several processes: how-to/several-processes.md
       - Export for a paper: how-to/export.md
+      - Draw runs under their limit: how-to/theory.md
       - Diagnose a network: diagnosing.md
       - Set the rates: rates.md
   - Understand:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from nhl_lightning import NHLMonitor
 
-BITS, ROWS, WIDTH = 40, 768, 128
+BITS, ROWS, WIDTH = 40, 1024, 128
 
 
 class Parity(L.LightningModule):
@@ -20,6 +20,7 @@ class Parity(L.LightningModule):
         super().__init__()
         layers = nn.Linear(BITS, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU()
         self.net = nn.Sequential(*layers, nn.Linear(WIDTH, 2))
+        self.net[0].weight.data *= 6
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
@@ -28,7 +29,7 @@ class Parity(L.LightningModule):
         self.log("val_accuracy", (self.net(batch[0]).argmax(1) == batch[1]).float().mean())
 
     def configure_optimizers(self) -> torch.optim.AdamW:
-        return torch.optim.AdamW(self.parameters(), lr=1e-2, weight_decay=1.0)
+        return torch.optim.AdamW(self.parameters(), lr=1e-2, weight_decay=0.5)
 
 
 class Narrator(L.Callback):
@@ -54,7 +55,7 @@ def main(seed: int = 0) -> list[str]:
     torch.manual_seed(seed)
     narrator = Narrator(monitor := NHLMonitor())
     trainer = L.Trainer(
-        max_steps=1600,
+        max_steps=1200,
         devices=1,
         callbacks=[monitor, narrator],
         logger=TensorBoardLogger("logs", name="grokking", default_hp_metric=False),

@@ -28,7 +28,13 @@ RUN_ELSEWHERE = {
     "docs/rates.md": "tests/rates/test_adam.py",
 }
 SLOW = ["tutorial", "diagnosing", "plain-loop", "transformer", "checkpoint", "export", "solver"]
-OPTIONAL = ("sklearn", "transformers")
+SLOW += ["theory", "hugging-face-trainer"]
+#: By the words that show that a page needs it.
+OPTIONAL = {
+    "from sklearn": "sklearn",
+    "from transformers": "transformers",
+    "TrainingArguments": "accelerate",
+}
 PUBLIC_PARTS = ("functional", "ladder", "limits", "metrics", "models", "panels", "quantities")
 
 
@@ -45,8 +51,8 @@ def commands(page):
 
 @pytest.mark.parametrize("page", list(programs()))
 def test_a_page_prints_what_it_shows(page):
-    for package in OPTIONAL:
-        if f"from {package}" in "".join(code_of(page, "python")):
+    for words, package in OPTIONAL.items():
+        if words in "".join(code_of(page, "python")):
             pytest.importorskip(package)
     _, printed = manual.run(page)
     assert manual.not_printed(page, printed) == [], printed

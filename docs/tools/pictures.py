@@ -16,7 +16,7 @@ IMAGES = manual.ROOT / "docs" / "images"
 #: By page: the start of its pictures' names, and the files that its program saves.
 SAVED = {
     "docs/tutorial.md": ("tutorial", ["before.png", "after.png"]),
-    "docs/how-to/export.md": ("export", ["seeds.png", "cka.png"]),
+    "docs/how-to/export.md": ("export", ["seeds.png", "kernels.png", "cka.png"]),
 }
 
 

@@ -151,7 +151,7 @@ def _merged(rows: list[list[str]]) -> list[list[str]]:
 
 
 def _starred(cell: str) -> str:
-    return re.sub(r"(?<!\w)\d+(?!\w)", "*", cell)
+    return re.sub(r"(?<!\w)\d+(?!\w)", "*", cell, count=1)
 
 
 def _numbers(results: Results) -> list[str]:

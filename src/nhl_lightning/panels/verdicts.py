@@ -108,7 +108,8 @@ def _draw_words(card: Card, axes: Axes, middles: list[float], words: dict[str, s
         card.draw.rectangle(box, _COLOURS[word])
         # Where names do not fit, the numbered layers give the bearings.
         name = "" if numbered and width < 30 else shortened(part, max(40, round(width) - 2))
-        text = str(number_of(part) or name)
+        # The place of a block in an `nn.Sequential` must not pass for a layer's number.
+        text = str(number_of(part) or (f"[{name}]" if name.isdecimal() else name))
         left, right = middle - text_width(text) / 2, middle + text_width(text) / 2
         if text and free <= left and right <= CARD[0]:
             card.write(text, middle, axes.bottom + 12, 0.5)

@@ -77,6 +77,8 @@ class Setup:
             name = self.names.get(first, "")
             return f"layer {number}" + f" ({literal(name)})" * bool(name and not name.isdecimal())
         shown = [str(number_of(part) or literal(part)) for part in (first, *others)]
+        if len(shown) == len(self.feature_sets) > 3:
+            return f"all {len(shown)} layers"
         if len(shown) > most + 1:
             shown[most - 1 : -1] = [f"{len(shown) - most} more"]
         return f"layers {', '.join(shown[:-1])} and {shown[-1]}" if others else shown[0]
