@@ -18,7 +18,7 @@ from nhl_lightning._compat import autograd
 from nhl_lightning._compat.dispatch import in_backward_pass, pytree
 from nhl_lightning._compat.modules import COMPILED_CALL
 from nhl_lightning.capture.batches import is_dense
-from nhl_lightning.probe.call import Call
+from nhl_lightning.probe.call import Call, opened
 from nhl_lightning.reader import tensors_in
 from nhl_lightning.tracker.subject import IS_PROBING
 
@@ -113,7 +113,7 @@ def _note_arguments(recorded: RecordedCall, args: Any, kwargs: Any) -> None:
     recorded.nodes = range(autograd.next_sequence_number(), 0)
     # pytree opens only the kinds of mapping that it knows.
     args = [dict(a) if isinstance(a, Mapping) and type(a) is not defaultdict else a for a in args]
-    leaves, shape = pytree.tree_flatten((args, kwargs))
+    leaves, shape = pytree.tree_flatten(opened((args, kwargs)))
     leaves = [leaf.item() if isinstance(leaf, np.generic) else leaf for leaf in leaves]
     if not all(is_dense(v) if isinstance(v, Tensor) else type(v) in _CONSTANTS for v in leaves):
         return

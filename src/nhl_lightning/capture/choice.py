@@ -86,12 +86,18 @@ class Choice:
         self, step: Step, recorded: RecordedCall, candidates: list[RecordedCall]
     ) -> Example | None:
         settings, path = self.settings, self.settings.module or recorded.path
-        example = step.example(recorded, settings.target is not None and not settings.probe)
+        has_target = settings.target is not None and not settings.probe
+        example = step.example(recorded, has_target, replace(self.subject, path=path).laid_out)
         if example is None:
             self.errors[path] = LadderError(
                 "Its arguments are not all dense tensors and plain values, in tuples and dicts."
             )
             return None
+        if settings.probe and example.call.turned and example.first_source is not None:
+            raise WrongArgumentError(
+                "The batches list their positions first, and `probe` is cut along its first axis. "
+                "Leave it out, so that the rows come from training."
+            )
         batches, given = [example.batch], None
         if settings.probe is not None:
             batches, given = self._like(example, path, settings.probe)

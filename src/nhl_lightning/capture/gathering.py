@@ -11,7 +11,8 @@ from nhl_lightning.tracker.run import Run
 def gather(settings: Settings, run: Run, step: Step, resumed: bool) -> None:
     """Add the step's call of the watched module, if it made one."""
     calls = step.candidates(named=True) or step.unheard() * ("unheard" in run.notices)
-    if not calls or (example := step.example(calls[0], settings.target is not None)) is None:
+    like, has_target = run.found.probe.batches[0].call, settings.target is not None
+    if not calls or not (example := step.example(calls[0], has_target, lambda c: c.laid_as(like))):
         return
     if settings.request.wants_targets:
         run.notices.give_all(doubts.about_gathered_targets(run.found.watched.path or "", example))

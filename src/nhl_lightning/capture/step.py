@@ -1,6 +1,6 @@
 """What one training step trained, and on which calls. While it runs, tensors are only copied."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from operator import itemgetter
@@ -139,21 +139,34 @@ class Step:
         leaves = leaves_before(recorded.upstream)
         return [name for name in self.trained if self._weights[name] in leaves]
 
-    def example(self, recorded: RecordedCall, has_target: bool) -> Example | None:
-        """None if the call's arguments were not kept. `has_target` says that `target=` is given."""
-        if (call := recorded.call()) is None:
+    def example(
+        self, recorded: RecordedCall, has_target: bool, lay: Callable[[Call], Call]
+    ) -> Example | None:
+        """None if the call's arguments were not kept. `has_target` says that `target=` is given.
+
+        `lay` finds which axes of the call list the samples.
+        """
+        if (made := recorded.call()) is None:
             return None
+        batch, chosen = self.samples_first(made, call := lay(made))
         leaves = enumerate(zip(call.leaves, call.per_sample, strict=True))
         tensors = {i: leaf for i, (leaf, flag) in leaves if flag and isinstance(leaf, Tensor)}
-        sources = {index: source_of(leaf, self.tensors) for index, leaf in tensors.items()}
-        found = self._labels(recorded, call, has_target)
+        sources = {index: source_of(leaf, batch) for index, leaf in tensors.items()}
+        found = self._labels(recorded, call, batch, chosen, has_target)
         if found is None:
             outputs = recorded.shapes[0].numel() // call.samples if recorded.shapes else 0
             inputs = self._inputs(tensors.values(), sources.values())
             found = labels.from_batch(
-                self.tensors, inputs, call.samples, outputs, self._teachers(recorded)
+                batch, inputs, call.samples, outputs, self._teachers(recorded)
             )
-        return Example(self.placed(call), sources, self.tensors, found, recorded is self._whole)
+        return Example(self.placed(call), sources, batch, found, recorded is self._whole)
+
+    def samples_first(self, made: Call, call: Call) -> tuple[dict[Path, Tensor], Tensor | None]:
+        """The batch's tensors and what `target=` picked, which may have come positions first."""
+        if not call.turned or source_of(made.leaves[call.turned[0]], self.tensors) is None:
+            return self.tensors, self.chosen
+        turned = {path: call.samples_first(tensor) for path, tensor in self.tensors.items()}
+        return turned, None if self.chosen is None else call.samples_first(self.chosen)
 
     def placed(self, call: Call) -> Call:
         """Knowing which of its tensors the step left on the host."""
@@ -162,16 +175,24 @@ class Step:
         on_host = (i for i, v in enumerate(call.leaves) if isinstance(v, Tensor) and v.is_cpu)
         return replace(call, on_host=tuple(on_host))
 
-    def _labels(self, recorded: RecordedCall, call: Call, has_target: bool) -> Labels | None:
+    def _labels(
+        self,
+        recorded: RecordedCall,
+        call: Call,
+        batch: Mapping[Path, Tensor],
+        chosen: Tensor | None,
+        has_target: bool,
+    ) -> Labels | None:
         """None where neither a loss nor `target=` says what they are."""
-        shown = self._losses.targets[recorded]
-        true = [loss for loss in shown if not labels.lists_places(loss, self.tensors)]
-        found = labels.from_losses(true, self.tensors, call.samples)
+        shown = [
+            replace(loss, values=call.samples_first(loss.values, like_outputs=True))
+            for loss in self._losses.targets[recorded]
+        ]
+        true = [loss for loss in shown if not labels.lists_places(loss, batch)]
+        found = labels.from_losses(true, batch, call.samples)
         if has_target:
-            return labels.from_target(self.chosen, found, call, self.tensors)
-        found = found or labels.from_side_losses(
-            self._losses.everywhere, self.tensors, call.samples
-        )
+            return labels.from_target(chosen, found, call, batch)
+        found = found or labels.from_side_losses(self._losses.everywhere, batch, call.samples)
         return found or (labels.under_a_contrastive_loss() if len(true) < len(shown) else None)
 
     def _is_reached(self, name: str) -> bool:

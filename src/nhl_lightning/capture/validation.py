@@ -31,11 +31,12 @@ def held_out_batch(
     """None unless the step calls `path` on rows like `like`'s, and their targets are sure."""
     recorded = [call for call in step.recorder.calls if call.path == path]
     calls = (r.call() for r in recorded or step.unheard() * layout["is_assumed"])
-    targets = step.chosen if has_target else _targets(step.tensors, layout)
-    if targets is None:
-        return None
-    for call in (call for call in calls if call is not None and _is_alike(call, like)):
-        source = source_of(call.tensors[0], step.tensors)
+    for made in filter(None, calls):
+        tensors, chosen = step.samples_first(made, call := made.laid_as(like))
+        targets = chosen if has_target else _targets(tensors, layout)
+        if targets is None or not _is_alike(call, like):
+            continue
+        source = source_of(call.tensors[0], tensors)
         is_same = layout["inputs"] in (None, source and _key(source))
         if not (is_same or (has_target and source is not None)):
             continue

@@ -46,7 +46,7 @@ def checked_targets(targets: Any, call: Call, name: str = "the probe") -> Tensor
     """A copy of a user's targets, which must list the call's samples or their positions."""
     if targets is None:
         return None
-    values = as_tensor(targets, "targets").detach()
+    values = call.samples_first(as_tensor(targets, "targets").detach())
     rows = len(values) if values.ndim else 0
     by_position = (call.samples * tensor.shape[1] for tensor in call.tensors if tensor.ndim > 1)
     if rows != call.samples and rows not in by_position:

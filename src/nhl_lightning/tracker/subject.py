@@ -1,7 +1,7 @@
 """The model that a run reads, and what is known about how it is trained."""
 
-from collections.abc import Collection, Iterable
-from contextlib import ExitStack
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from nhl_lightning._compat.modules import plain_name
+from nhl_lightning.probe.call import Call
 from nhl_lightning.probe.modules import Model, Modules, is_matrix
 from nhl_lightning.probe.probe import Probe
 from nhl_lightning.rates.effective import Groups
-from nhl_lightning.reader import Extras, Reading, read
+from nhl_lightning.reader import Extras, Reading, laid_out, read
 from nhl_lightning.tracker import paths
 from nhl_lightning.tracker.weights import StartingWeights
 
@@ -100,6 +101,18 @@ class Subject:
         return {weight for weight in pulled if held and weight.requires_grad and weight not in held}
 
     def read(self, probe: Probe, extras: Extras) -> Reading:
+        with self._probing() as around:
+            return read(self.model, probe, extras, trained=self.trained(), around=around)
+
+    def laid_out(self, call: Call) -> Call:
+        """With the axes that list its samples. A model that cannot be read says so in `read`."""
+        with self._probing() as around, suppress(Exception):
+            return laid_out(self.model, call, around)
+        return call
+
+    @contextmanager
+    def _probing(self) -> Iterator[list[nn.Module]]:
+        """Gives the further modules to leave as they were."""
         with ExitStack() as stack:
             stack.callback(IS_PROBING.reset, IS_PROBING.set(True))
             around = []
@@ -111,7 +124,7 @@ class Subject:
             for weight in self._toggled():
                 stack.callback(weight.requires_grad_, weight.requires_grad)
                 weight.requires_grad_(not weight.requires_grad)
-            return read(self.model, probe, extras, trained=self.trained(), around=around)
+            yield around
 
     def _toggled(self) -> list[Tensor]:
         """The matrices that have been frozen or thawed since the start."""

@@ -105,7 +105,8 @@ class Tracker(Front):
         request = as_request(quantities, p, layers, bias_lr, panels=True)
         arguments.check_name(name)
         arguments.check_probe_size(probe_size)
-        call = as_call(inputs, "inputs").mapped(lambda tensor, _: tensor.clone())
+        module = without_process_wrappers(module)
+        call = Subject(module).laid_out(as_call(inputs, "inputs")).mapped(lambda t, _: t.clone())
         labels = arguments.with_ignored(arguments.checked_targets(targets, call), ignore_index)
         if batch_size is None:
             is_flat = all(t.ndim <= 1 + t.is_floating_point() for t in call.tensors)
@@ -113,7 +114,7 @@ class Tracker(Front):
         require_counts(batch_size=batch_size)
         probe = Probe((Batch(call, labels),), int(probe_size or MAX_ROWS), int(batch_size), mask)
         others = _held_out(held_out, probe, ignore_index)
-        module, run = without_process_wrappers(module), Run(str(name), "Tracker")
+        run = Run(str(name), "Tracker")
         run.watch(Watched(is_supervised=labels is not None), probe, probe.samples, others)
         run.results.describe(watched=literal(getattr(module, "__name__", type(module).__name__)))
         run.use({"inputs": checksum(call.tensors), "targets": checksum([labels])})
@@ -247,7 +248,7 @@ def _held_out(given: Any, probe: Probe, ignore_index: int) -> HeldOut:
         return HeldOut()
     if not (isinstance(given, tuple | list) and len(given) == 2 and given[1] is not None):
         raise TypeError(f"`held_out` is a {type(given).__name__}. Pass `(inputs, targets)`.")
-    call = as_call(given[0], "held_out", most=None)
+    call = as_call(given[0], "held_out", most=None).laid_as(probe.batches[0].call)
     targets = arguments.checked_targets(given[1], call, "`held_out`")
     batch = Batch(call, arguments.with_ignored(targets, ignore_index))
     return HeldOut(replace(probe, batches=(batch,)))
