@@ -187,7 +187,7 @@ def test_a_notebook_shows_a_table_and_a_picture_with_names_as_text():
     history = history_of({0: {"drift/a": 0.0}, 7: {"drift/a": 0.25}})
     history.label({"a": "<b>left</b>|*right*`"})
     html = history._repr_html_()
-    cells = re.findall("<td>(.*?)</td>", html)
+    cells = re.findall("<t[hd]>(.*?)</t[hd]>", html)[1::2]
     assert cells == ["<code>&lt;b&gt;left&lt;/b&gt;|*right*`</code>", "0 → 0.25"]
     assert '<img src="data:image/png;base64,' in html
     assert repr(history) == "History(2 steps from 0 to 7: drift)"

@@ -23,7 +23,7 @@ Item = TypeVar("Item")
 #: With more classes than this, their blocks are too small to see, so each becomes one cell.
 _MOST_BLOCKS = 20
 _MOST_CLASSES, _ROWS_A_CLASS = 45, 8
-_MOST_ROWS_DRAWN, _MOST_TICKS = 256, 10
+_MOST_ROWS_DRAWN, _DIGITS_ACROSS = 256, 12
 
 
 @dataclass(frozen=True)
@@ -148,11 +148,13 @@ def _centred(kernel: Tensor, rows: Tensor) -> Tensor:
 
 
 def _mark_classes(axes: "Axes", classes: list[int]) -> None:
-    ticks, start = {}, -0.5
+    ticks: dict[float, str] = {}
+    start, digit = -0.5, len(classes) / _DIGITS_ACROSS
     for label, cells in groupby(classes):
         size = len(list(cells))
-        ticks[start + size / 2], start = str(label), start + size
-    shown = list(ticks)[:: max(1, -(-len(ticks) // _MOST_TICKS))]
+        if start + size / 2 >= max(ticks, default=-len(classes)) + digit * len(str(label)):
+            ticks[start + size / 2] = str(label)
+        start += size
     for set_ticks in (axes.set_xticks, axes.set_yticks):
-        set_ticks(shown, [ticks[place] for place in shown], fontsize=6)
+        set_ticks(list(ticks), ticks.values(), fontsize=6)
     axes.tick_params(length=0)

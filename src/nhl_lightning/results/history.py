@@ -57,6 +57,10 @@ class History:
         self._steps = array("q")
         self._columns: dict[str, array[float]] = {}
 
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        """A history that was pickled without kernels has none."""
+        vars(self).update(vars(History()) | dict(state))
+
     @property
     def steps(self) -> list[int]:
         """The measured steps, each as the number of updates before it."""
@@ -102,8 +106,11 @@ class History:
             for part in parts
         ]
         header = [f"Step {self._steps[0]} → {self._steps[-1]}", *map(literal, curves)]
-        ends = as_html(table(header, [row for row in rows if any(row[1:])]))
-        if len(rows) > _MOST_LISTED:
+        lines = [header, *(row for row in rows if any(row[1:]))]
+        # The longer side runs down the page.
+        head, *body = lines if len(lines) > len(header) else zip(*lines, strict=True)
+        ends = as_html(table(head, body))
+        if len(body) > _MOST_LISTED:
             ends = f"<details><summary>The first and last values</summary>{ends}</details>"
         return ends + embedded(rendered(self.plot()), "The curves")
 

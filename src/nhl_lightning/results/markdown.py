@@ -4,6 +4,7 @@ import base64
 import io
 import math
 import re
+import warnings
 from collections.abc import Sequence
 from html import escape
 from typing import TYPE_CHECKING
@@ -59,7 +60,10 @@ def for_tensorboard(text: str) -> str:
 
 def as_html(text: str) -> str:
     """Markdown as HTML, without any script or style that it holds."""
-    from tensorboard.plugin_util import markdown_to_safe_html
+    with warnings.catch_warnings():
+        # TensorBoard's copy of html5lib warns about itself when it is imported.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        from tensorboard.plugin_util import markdown_to_safe_html
 
     return str(markdown_to_safe_html(for_tensorboard(text)))
 
