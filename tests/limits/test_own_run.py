@@ -129,7 +129,8 @@ def test_it_is_the_descent_of_its_own_particles(options):
         optimizer.step()
     assert_close(solution.outputs[0], twin(inputs), rtol=0, atol=2e-3)
     assert_close(solution.ladder(0).outputs, solution.outputs[0])
-    expected = measure(twin, inputs, targets, baseline=before)
+    with pytest.warns(UserWarning, match="baseline's layer is constant"):
+        expected = measure(twin, inputs, targets, baseline=before)
     assert {"nhl_group_norm/layer_1", "nhl_group_norm/layer_3"} <= set(solution.history)
     for tag in solution.history:
         assert solution.history[tag] == pytest.approx([expected[tag].item()], rel=0.01), tag
