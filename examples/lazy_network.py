@@ -42,13 +42,13 @@ class FixedClassifier(Classifier):
         return torch.optim.SGD(mean_field_param_groups(self, torch.ones(2, 64), lr=RATE))
 
 
-def examine(name: str, make: type[Classifier], loader: DataLoader, probe: TensorDataset) -> None:
+def examine(name: str, make: type[Classifier], loader: DataLoader, held_out: TensorDataset) -> None:
     """Train at one width under the monitor, then sweep the width."""
-    model, (x, y) = make(256), probe.tensors
+    model, (x, y) = make(256), held_out.tensors
     trainer = L.Trainer(
         max_steps=200,
         devices=1,
-        callbacks=[NHLMonitor(probe=(x, y))],
+        callbacks=[NHLMonitor(held_out=(x, y))],
         logger=L.pytorch.loggers.TensorBoardLogger("logs", name=name, default_hp_metric=False),
         log_every_n_steps=20,
         enable_checkpointing=False,
@@ -73,9 +73,9 @@ def main() -> None:
     x, y = torch.tensor(pixels / 16, dtype=torch.float32)[order], torch.tensor(labels)[order]
     x = x - x[HELD_OUT:].mean(0)
     loader = DataLoader(TensorDataset(x[HELD_OUT:], y[HELD_OUT:]), batch_size=64, shuffle=True)
-    probe = TensorDataset(x[:HELD_OUT], y[:HELD_OUT])
-    examine("before", Classifier, loader, probe)
-    examine("after", FixedClassifier, loader, probe)
+    held_out = TensorDataset(x[:HELD_OUT], y[:HELD_OUT])
+    examine("before", Classifier, loader, held_out)
+    examine("after", FixedClassifier, loader, held_out)
     print("\nTo compare the two runs: tensorboard --logdir logs")
 
 

@@ -81,6 +81,13 @@ def test_an_optimizer_that_holds_copies_of_the_weights_gives_no_rates():
     assert report(net, optimizer, of=bias_rate) is None
 
 
+def test_a_tied_readouts_rate_says_what_it_leaves_out():
+    for tied in (True, False):
+        net = networks.GPT(16, 1, tied=tied)
+        found = report(net, Adam(net.parameters()), x=networks.sample(networks.Transformer)[0])
+        assert any("`head` is tied" in note for note in found.notes) == tied
+
+
 class Signed(SGD):
     def step(self):
         pass

@@ -74,6 +74,13 @@ def rate_report(reading: Reading, groups: Groups) -> RateReport:
         for part, setup in layers.items()
         if setup.bias_scaled_away
     ]
+    notes += [
+        f"The readout {label(part)} is tied to an embedding. Its effective rate leaves out the "
+        "gain before it, into which `transfer_init_` puts the factor for the width."
+        for part, stored in reading.parameters.items()
+        if layers.get(part, LayerSetup()).rate
+        and any(item.tensor in reading.embeddings for item in stored.weights or ())
+    ]
     notices = override_notices(dict.fromkeys(optimizer for optimizer, _ in used))
     # Where the groups were overridden, that is the cause, and building them again is no fix.
     if notices.keys() <= {"dropped_decay"} and (
