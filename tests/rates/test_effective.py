@@ -56,6 +56,15 @@ def test_the_groups_give_every_layer_their_rate(name, optimizer):
     assert not found.notices
 
 
+@pytest.mark.parametrize("optimizer", [SGD, Adam])
+def test_an_lstms_matrices_have_effective_rates(optimizer):
+    net, x = networks.Recurrent(16), torch.randn(4, 5, 12)
+    made = optimizer(mean_field_param_groups(net, x, 0.3, optimizer=optimizer.__name__))
+    found = report(net, made, x=x)
+    assert {"rnn.weight_ih_l0", "rnn.weight_hh_l0"} < found.layers.keys()
+    assert rates(found) == pytest.approx([0.3] * 3)
+
+
 def test_each_layer_has_the_rate_of_its_own_optimizer():
     net = plain()
     found = report(net, SGD(net[0].parameters(), 0.64), Adam(net[2].parameters(), 0.01))

@@ -186,6 +186,20 @@ def test_hugging_face_models_with_tied_heads(family, kind):
     torch.testing.assert_close(logits(trained(model, kind, 5, base)), expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
+def test_routed_experts_are_hidden_matrices():
+    transformers = pytest.importorskip("transformers")
+
+    def make(n):
+        sizes = {"hidden_size": 16 * n, "intermediate_size": 16 * n, "num_hidden_layers": 1}
+        counts = {"num_attention_heads": n, "num_key_value_heads": n, "num_local_experts": 4}
+        config = transformers.MixtralConfig(vocab_size=TOKENS, **sizes, **counts)
+        return transformers.MixtralForCausalLM(config)
+
+    experts = [factor for name, factor in factors(make, INPUTS).items() if "experts" in name]
+    assert set(experts) == {1 / 4}
+
+
 def test_the_papers_form_gets_the_papers_multipliers():
     found = factors(lambda n: MeanFieldMLP(5, 8 * n), torch.ones(2, 5), SGD)
     assert [found[f"weights.{layer}"] for layer in range(3)] == pytest.approx([4, 16, 4])

@@ -110,7 +110,7 @@ def _hidden(trial: Trial) -> Iterator[_Item]:
 
 
 def _matrices(trial: Trial) -> list[_Item]:
-    """The weight layers, and then the other trained matrices, such as tables and an LSTM's."""
+    """The weight layers, and then the other trained matrices, such as tables and experts."""
     survey, rows = trial.survey, trial.results.setup.weights
     items = []
     for row in rows:

@@ -179,7 +179,7 @@ def _no_one_rate(stored: ScaledParameter) -> LadderError:
 def _other_steps(
     module: Model, inputs: Any, parameters: list[nn.Parameter], rule: _Rule
 ) -> list[tuple[Tensor, _Step]]:
-    """Embeddings, gains, and the matrices that are in no weight layer, such as an LSTM's."""
+    """Embeddings, gains, and the matrices that are in no weight layer, such as routed experts."""
     matrices = [p for p in parameters if p.requires_grad and is_matrix(p)]
     roles = dict(plain_roles(read_uses(module, few_samples(inputs)))) if matrices else {}
     roles = {tensor: role for tensor, role in roles.items() if role.scale}

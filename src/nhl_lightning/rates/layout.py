@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nhl_lightning.ladder import LadderError
 from nhl_lightning.probe.modules import Model, Modules, is_matrix
 from nhl_lightning.rates.layers import few_samples, read_layers
 from nhl_lightning.rates.rules import Role
@@ -58,13 +57,7 @@ def _weight_layers(
     module: Model, inputs: Any, modules: Modules
 ) -> tuple[dict[Tensor, Role], set[Tensor]]:
     """The roles of their parameters, and the matrices of those that are not stored plainly."""
-    try:
-        reading = read_layers(module, inputs)
-    except LadderError:
-        # An LSTM before a readout has no hidden layer to read, and needs none here.
-        if not any(isinstance(part, nn.RNNBase) for part in modules.all):
-            raise
-        return {}, set()
+    reading = read_layers(module, inputs)
     roles: dict[Tensor, Role] = {}
     names = []
     for part, layer in reading.ladder.weight_layers.items():
