@@ -114,7 +114,11 @@ class WithIndices(Checked):
         (lambda: Checked(held_out=batches()), {}, "in the training probe too"),
         (lambda: Checked(held_out=batches(rows=12)), {}, "in the training probe too"),
         (Scripted, {"held_out": (X, Y)}, "in the training probe too"),
-        (lambda: Checked(lambda m, b: F.mse_loss(m.net(b[0]), b[0][:, :3].square())), {}, "makes its"),
+        (
+            lambda: Checked(lambda m, b: F.mse_loss(m.net(b[0]), b[0][:, :3].square())),
+            {},
+            "makes its",
+        ),
         (Elsewhere, {}, "does not call the watched module"),
         (
             lambda: WithIndices(held_out=batches(lambda i: (NEW[i], i, NEW_Y[i]))),

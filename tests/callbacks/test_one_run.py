@@ -238,3 +238,38 @@ def test_a_monitor_leaves_the_tags_of_others_alone():
     done = run(Logging(), batches(), NHLMonitor(name="nhl_head"), NHLMonitor(), *stoppers)
     assert done.trainer.global_step == 8
     assert done.has("head_drift/layer_1", done.numbers["nhl_drift/layer_1"])
+
+
+class Leaking(nn.Module):
+    """Its ops never change, but its rows depend on each other once `leak` is not 0."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp(8, 12, 10, 3)
+        self.register_buffer("leak", torch.zeros(()))
+
+    def forward(self, x):
+        return self.layers(x + self.leak * x.mean(0))
+
+
+@pytest.mark.parametrize(("steps", "kept"), [(20, 8), (14, 8)])
+def test_points_are_withdrawn_if_a_later_check_fails(steps, kept):
+    class Opening(L.Callback):
+        def on_train_batch_start(self, trainer, model, *_):
+            model.net.leak.fill_(trainer.global_step >= 10)
+
+    monitor = NHLMonitor((X, Y), every_n_steps=2)
+    done = run(Scripted(net=Leaking), batches(), Opening(), monitor, max_steps=steps)
+    assert monitor.history.steps == list(range(0, kept + 1, 2))
+    assert f"after step {kept}" in done.notices["withdrawn"]
+
+
+def test_a_tracker_checks_its_last_point_when_that_is_read():
+    tracker = Tracker(net := Leaking(), X, Y)
+    for step in range(1, 8):
+        net.leak.fill_(step > 5)
+        tracker.measure(step)
+    with pytest.warns(UserWarning, match="after step 4"):
+        assert tracker.history.steps == [0, 1, 2, 3, 4]
+    tracker.close()
+    assert tracker.history.steps == [0, 1, 2, 3, 4]

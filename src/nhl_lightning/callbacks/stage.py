@@ -257,7 +257,7 @@ class Stage:
         return now.numbers | (measurer.scores(now) if needs.need_scores else {})
 
     def _keep_trained(self, measurer: Measurer) -> None:
-        self._trained = measurer.measure(held_out=True)
+        self._trained = measurer.measure(held_out=True, thorough=True)
         measurer.check_rates(self._trained.reading)
 
     def _last_point(self, measurer: Measurer) -> Numbers:
@@ -276,7 +276,7 @@ class Stage:
             run.begin(None)
         has_history = bool(len(run.results.history))
         measurer = measurer.settled(quiet=True) if run.phase.weights is not None else measurer
-        now = measurer.measure(held_out=True)
+        now = measurer.measure(held_out=True, thorough=True)
         if not has_history and measurer.run is run:
             return measurer.record(now, last=True)
         # The history stays that of the fit.

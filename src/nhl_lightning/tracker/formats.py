@@ -37,7 +37,8 @@ Form = dict[str, Any]
 #: From a piece's name and digest to its form, or to None if it is nowhere to be found.
 Finder = Callable[[str, str], Form | None]
 
-_OWN = ("step", "picture_step", "arguments")
+#: The run's own fields, which are builtins.
+OWN = ("step", "picture_step", "checked_step", "arguments")
 _KERNELS = "kernels-"
 #: No piece is ever changed, so each is hashed once.
 _DIGESTS = WeakIdKeyDictionary()
@@ -105,7 +106,7 @@ def restored(
             is_kernels = piece.startswith(_KERNELS)
             values[piece] = source[piece] if is_kernels else _CODECS[piece][1](source)
     lost = form["pieces"].keys() - values.keys()
-    own = deepcopy({key: form[key] for key in _OWN})
+    own = deepcopy({key: form[key] for key in OWN})
     if any(not piece.startswith(_KERNELS) for piece in lost):
         return results, Searching(loss=_LOST), own
     for piece in filter(lambda piece: piece.startswith(_KERNELS), values):

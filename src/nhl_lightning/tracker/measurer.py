@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from nhl_lightning.functional.kernels import layer_kernel
+from nhl_lightning.ladder import LadderError
 from nhl_lightning.limits.finite_width import distances_from_limit
 from nhl_lightning.panels.board import panels_at
 from nhl_lightning.panels.writer import Writer
@@ -90,27 +91,39 @@ class Measurer:
                 self.add(run.results.start_step, judging.on_held_out_rows(context, memo)[1])
 
     @untracked()
-    def measure(self, *, held_out: bool = False, draws: bool = False) -> Measurement:
-        """Without recording. `held_out` also reads those rows, and `draws` makes the sketches."""
+    def measure(self, *, held_out: bool = False, thorough: bool = False) -> Measurement:
+        """Without recording. `held_out` also reads those rows.
+
+        A `thorough` one, for a step with pictures, repeats the reader's checks and makes sketches.
+        """
         run = self.run
         if isinstance(run.phase, Filling):
             self.start()
-        reading, start = self._read(), self._phase.start
-        if start is not None and not start.fits(reading.ladder, self.subject.matrices):
+        reading, start = self._read(verify=thorough), self._phase.start
+        if start is not None and not start.fits(reading, self.subject.matrices):
             self._restart(_REBUILT)
             return self.start()
         run.place_start(reading.ladder.device)
         phase, unmoved = self._phase, run.results.latest.unmoved
-        baseline, sums = (
-            (phase.start.baseline, phase.start.checksums) if phase.start else (None,) * 2
-        )
+        baseline = None if phase.start is None else phase.start.baseline
+        sums = None if phase.start is None else phase.start.checksums
         if sums is not None and unmoved is not None:
             sums = {part: sums[part] for part in unmoved if part in sums}
-        memo = phase.probe.memo if draws and self.writer.takes_panels else None
-        now = measured(reading, self._request, _targets_of(phase.probe), baseline, sums, memo)
+        memo = phase.probe.memo if thorough and self.writer.takes_panels else None
+        with self._checking(reading):
+            now = measured(reading, self._request, _targets_of(phase.probe), baseline, sums, memo)
         explain.explain_undefined(run.notices, now, run.step)
         reads = held_out and phase.held_out.is_ready and self.request.wants_held_out
         return replace(now, held_out=self._read_held_out()) if reads else now
+
+    @untracked()
+    def check(self) -> None:
+        """Repeat the reader's checks, for the points that were measured without them."""
+        # A model that has since been taken apart says nothing about those points.
+        with suppress(Exception):
+            reading = self._read(verify=True)
+            with self._checking(reading):
+                settle(reading.checks)
 
     def scores(self, now: Measurement) -> dict[str, float]:
         """Without recording."""
@@ -122,7 +135,7 @@ class Measurer:
         if isinstance(self.run.phase, Filling):
             self.start()
         draws = self.run.draws_at(self.run.step)
-        return self.record(self.measure(held_out=draws, draws=draws))
+        return self.record(self.measure(held_out=draws, thorough=draws))
 
     @untracked()
     def record(
@@ -136,12 +149,14 @@ class Measurer:
             self._introduce(now)
         is_first, is_due = run.picture_step is None, run.draws_at(step)
         draws = is_due or (last and step != run.picture_step)
-        known, numbers = {} if anew else results.at(step), dict(now.numbers)
+        known, numbers = not anew and bool(results.at(step)), now.numbers
         if not known:
             results.add(step, numbers, now.latest)
+        fresh = {} if known else numbers
         if draws or last or now.latest.not_finite:
-            numbers |= self.judge(now, step)
-        fresh = self.add(step, numbers, known)
+            numbers = numbers | self.judge(now, step)
+            fresh = fresh | self._added(step, numbers)
+        self._write(step, fresh)
         if is_due:
             run.drew_at(step)
         if draws and not is_first:
@@ -176,7 +191,7 @@ class Measurer:
         """Record the last point. A run that still waits for rows goes on waiting, for a resume."""
         run, phase = self.run, self.run.found
         if isinstance(phase, Measuring) and not phase.held_out.is_awaited:
-            return self.record(now or self.measure(held_out=True, draws=True), last=True)
+            return self.record(now or self.measure(held_out=True, thorough=True), last=True)
         twin = self.settled()
         numbers = twin.conclude(now)
         if twin.run.results.start_step == run.results.start_step:
@@ -211,17 +226,20 @@ class Measurer:
         rate = self.run.arguments.get("bias_rate") if self.request.bias_lr is None else None
         return self.request if rate is None else replace(self.request, bias_lr=rate)
 
-    def add(
-        self, step: int, numbers: Mapping[str, float], known: Mapping[str, float] | None = None
-    ) -> dict[str, float]:
+    def add(self, step: int, numbers: Mapping[str, float]) -> None:
         """Record and write those numbers that the step lacks."""
-        results = self.run.results
-        known = results.at(step) if known is None else known
+        self._write(step, self._added(step, numbers))
+
+    def _added(self, step: int, numbers: Mapping[str, float]) -> dict[str, float]:
+        known = self.run.results.at(step)
         if fresh := {tag: value for tag, value in numbers.items() if tag not in known}:
-            results.add(step, fresh)
-            if step != results.earlier_until:
-                self.writer.scalars(results.history.name, fresh, step, results.notices)
+            self.run.results.add(step, fresh)
         return fresh
+
+    def _write(self, step: int, numbers: Mapping[str, float]) -> None:
+        results = self.run.results
+        if numbers and step != results.earlier_until:
+            self.writer.scalars(results.history.name, numbers, step, results.notices)
 
     def _introduce(self, now: Measurement) -> None:
         """Describe the model for the summary, and say what is amiss with the probe or the rates."""
@@ -235,24 +253,39 @@ class Measurer:
             explain.explain_targets(results.notices, now.context)
         explain.explain_absent(results.notices, now)
 
-    def _read(self, *, inputs: bool = False) -> Reading:
+    @contextmanager
+    def _checking(self, reading: Reading) -> Iterator[None]:
+        """Around settling its checks. If one fails, so may it have at the points without any."""
+        run = self.run
+        try:
+            yield
+        except LadderError:
+            run.withdraw_unchecked()
+            raise
+        failed = {check.part for check in reading.checks if not check.has_passed}
+        if failed and not failed.isdisjoint(tag.partition("/")[2] for tag in run.results.last):
+            run.withdraw_unchecked()
+        if reading.verified:
+            run.mark_checked()
+
+    def _read(self, *, inputs: bool = False, verify: bool = True) -> Reading:
         self.run.place_probes(self.subject.model)
         extras, probe = self.request.extras, self.run.found.probe
         inputs = inputs and probe.bytes < _MOST_KEPT_BYTES
         if inputs and all(tensor.is_floating_point() for tensor in probe.chunks[0].tensors):
             extras = replace(extras, inputs=True)
-        reading = self.subject.read(probe, extras)
+        reading = self.subject.read(probe, extras, verify=verify)
         if probe.first_rows and all(rung.tokens == 1 for rung in reading.ladder.rungs):
             # Its baseline has no positions, so convolutions can have the usual rows.
             self.run.change_probes(lambda old: replace(old, first_rows=False))
-            return self._read(inputs=inputs)
+            return self._read(inputs=inputs, verify=verify)
         return reading
 
     def _read_held_out(self, probe: Probe | None = None) -> Context:
         self.run.place_probes(self.subject.model)
         probe = probe or self.run.found.held_out.probe
         assert probe is not None
-        reading = self.subject.read(probe, Extras(inputs=False))
+        reading = self.subject.read(probe, Extras(inputs=False), verify=False)
         ladder = reading.ladder.without(settle(reading.checks).failed)
         return Context(ladder, self.request, _targets_of(probe))
 
@@ -297,7 +330,7 @@ class Measurer:
         if (witness := weights.witness) is None or witness.step == self.run.step:
             return ""
         with self._starting_weights():
-            ladder = self.subject.read(witness.rows, Extras(inputs=False)).ladder
+            ladder = self.subject.read(witness.rows, Extras(inputs=False), verify=False).ladder
         pairs = zip(symptoms.layer_sizes(ladder), witness.layer_sizes, strict=False)
         differs = any(not math.isclose(a, b, rel_tol=1e-4) for a, b in pairs if math.isfinite(b))
         return _HIDDEN * differs

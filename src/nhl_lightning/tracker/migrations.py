@@ -69,6 +69,7 @@ def _from_format_2(old: Mapping[str, Any]) -> dict[str, Any]:
         "pieces": dict.fromkeys(holds, ""),
         "holds": holds,
         "wanted": (0 if old["full"] else old["wanted"]) if is_filling else None,
+        "checked_step": old["step"],
         "start_counters": {},
         "start": [],
         "unmoved": old["unmoved"]

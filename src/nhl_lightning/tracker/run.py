@@ -27,6 +27,8 @@ class Run:
         self.step = 0
         #: The last of the steps that get pictures.
         self.picture_step: int | None = None
+        #: The last step at which the reader's checks were run, and passed.
+        self.checked_step = 0
         #: The arguments that it was measured with, as builtins, for a resume to compare with.
         self.arguments: dict[str, Any] = {}
 
@@ -68,7 +70,7 @@ class Run:
 
     def saved(self, *, with_data: bool) -> dict[str, Any]:
         """Host tensors and builtins. Without its data, it has the digests of its `pieces`."""
-        own = {"step": self.step, "picture_step": self.picture_step, "arguments": self.arguments}
+        own = {key: getattr(self, key) for key in formats.OWN}
         return formats.saved(self.results, self.phase, own, with_data)
 
     def pieces(self) -> dict[str, formats.Piece]:
@@ -134,7 +136,7 @@ class Run:
 
     def move_baseline(self, cause: str, step: int) -> None:
         self.results.begin_at(step)
-        self.step, self.picture_step = step, None
+        self.step, self.checked_step, self.picture_step = step, step, None
         if step:
             text = f"{cause}, so the baseline moved to step {step}. Drift counts from there."
             self.notices.give("moved", text, again=True)
@@ -161,6 +163,19 @@ class Run:
 
     def drew_at(self, step: int) -> None:
         self.picture_step = step
+
+    def mark_checked(self) -> None:
+        self.checked_step = max(self.checked_step, self.step)
+
+    def withdraw_unchecked(self) -> None:
+        if (self.results.history.last_step or 0) > (step := self.checked_step):
+            self.results.withdraw(step)
+            text = (
+                f"The layers failed their check at step {self.step}, so the points after step "
+                f"{step}, which were measured without one, are withdrawn from the history. Do not "
+                "use those that the loggers still show."
+            )
+            self.notices.give("withdrawn", text, again=True)
 
     def change_probes(self, change: Callable[[Probe], Probe]) -> None:
         phase, held_out = self.found, self.found.held_out

@@ -5,7 +5,7 @@ import zlib
 from collections import defaultdict, deque, namedtuple
 from collections.abc import Iterable, Mapping
 from copy import copy
-from dataclasses import fields, is_dataclass, make_dataclass
+from dataclasses import fields
 from functools import cache, partial
 from typing import Any
 
@@ -78,11 +78,9 @@ def _encoded(value: Any) -> Any:
         items = {"items": {_encoded(key): _encoded(item) for key, item in value.items()}}
         factory = getattr(value, "default_factory", None)
         return items | ({"default": _encoded(factory())} if factory else {})
-    if is_dataclass(value) or hasattr(value, "_asdict"):
-        names = getattr(value, "_fields", None) or [field.name for field in fields(value)]
-        items = {name: _encoded(getattr(value, name)) for name in names}
-        kind = "fields" if isinstance(value, tuple) else "attributes"
-        return {kind: items, "class": [type(value).__module__, type(value).__qualname__]}
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        items = {name: _encoded(item) for name, item in value._asdict().items()}
+        return {"fields": items, "class": [type(value).__module__, type(value).__qualname__]}
     if isinstance(value, deque):
         return {"deque": list(map(_encoded, value))}
     if type(value) in (tuple, list):
@@ -104,22 +102,13 @@ def _decoded(value: Any) -> Any:
         return (
             defaultdict(partial(copy, _decoded(value["default"])), items) if has_default else items
         )
-    found = _record_class(kind, tuple(items), *value.get("class", ("", "")))
-    if kind == "fields":
-        return tuple.__new__(found, items.values())
-    record = object.__new__(found)
-    for name, item in items.items():
-        object.__setattr__(record, name, item)
-    return record
+    return tuple.__new__(_named_tuple(tuple(items), *value.get("class", ())), items.values())
 
 
 @cache
-def _record_class(kind: str, names: tuple[str, ...], module: str, name: str) -> Any:
-    """The user's own if it has been imported, and else a stand-in. None of its code is run."""
+def _named_tuple(names: tuple[str, ...], module: str = "", name: str = "") -> Any:
+    """The user's own class if it has been imported, and else a stand-in. No code of it is run."""
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
-    if kind == "fields":
-        return found if getattr(found, "_fields", ()) == names else namedtuple("Arguments", names)
-    is_own = is_dataclass(found) and tuple(field.name for field in fields(found)) == names
-    return found if is_own else make_dataclass("Arguments", names)
+    return found if getattr(found, "_fields", ()) == names else namedtuple("Arguments", names)

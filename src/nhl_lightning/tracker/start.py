@@ -13,6 +13,7 @@ from nhl_lightning.quantities.baseline import Baseline, shapes_of
 from nhl_lightning.quantities.context import Context
 from nhl_lightning.quantities.request import Request
 from nhl_lightning.quantities.targets import Targets
+from nhl_lightning.reader import Reading
 from nhl_lightning.tracker import symptoms
 
 #: An odd number, so that a negated row has another count.
@@ -50,9 +51,10 @@ class Start:
         sizes = dict(zip(matrices, symptoms.sizes(matrices.values()), strict=True))
         return cls(baseline, sums, _widths(ladder), sizes, symptoms.spread(ladder.outputs))
 
-    def fits(self, ladder: Ladder, matrices: Callable[[], dict[str, Tensor]]) -> bool:
-        """False once a layer has been added, removed or widened."""
-        if shapes_of(ladder) != self.baseline.shapes:
+    def fits(self, reading: Reading, matrices: Callable[[], dict[str, Tensor]]) -> bool:
+        """False once a layer has been added, removed or widened, or is read at other rows."""
+        ladder = reading.ladder
+        if shapes_of(ladder) != self.baseline.shapes or (reading.is_revised and not self.widths):
             return False
         if not self.widths or (widths := _widths(ladder)) == self.widths:
             return True

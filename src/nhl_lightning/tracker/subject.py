@@ -100,9 +100,10 @@ class Subject:
         held = held_weights(self.groups, weights)
         return {weight for weight in pulled if held and weight.requires_grad and weight not in held}
 
-    def read(self, probe: Probe, extras: Extras) -> Reading:
+    def read(self, probe: Probe, extras: Extras, *, verify: bool = True) -> Reading:
         with self._probing() as around:
-            return read(self.model, probe, extras, trained=self.trained(), around=around)
+            trained = self.trained()
+            return read(self.model, probe, extras, trained=trained, around=around, verify=verify)
 
     def laid_out(self, call: Call) -> Call:
         """With the axes that list its samples. A model that cannot be read says so in `read`."""

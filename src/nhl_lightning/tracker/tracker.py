@@ -167,7 +167,7 @@ class Tracker(Front):
 
     @property
     def results(self) -> Results:
-        """A plain loop has no known end, so the last measurement is scored when it is asked for."""
+        """A plain loop has no known end, so its last point is checked and scored on request."""
         self._score_the_last()
         self._run.notices.give_all(causes_of(self._run.results))
         return self._run.results
@@ -178,7 +178,7 @@ class Tracker(Front):
         self._last = self._unscored = None
         with self._timed():
             run.reach(step := operator.index(step))
-            now = measurer.measure(held_out=True, draws=(draws := run.draws_at(step)))
+            now = measurer.measure(held_out=True, thorough=(draws := run.draws_at(step)))
             numbers = measurer.record(now, anew=True)
         run.reach(max(step, latest))
         if step >= latest:
@@ -190,7 +190,8 @@ class Tracker(Front):
 
     def close(self) -> None:
         """Write the last measurement's scores and pictures if it has none, and flush the logger."""
-        now, self._last, self._unscored = self._last, None, None
+        self._score_the_last()
+        now, self._last = self._last, None
         if now is not None:
             self._measurer.record(now, last=True)
         self._measurer.writer.flush(self._run.notices)
@@ -223,9 +224,15 @@ class Tracker(Front):
         return {**vars(self), "_last": None}
 
     def _score_the_last(self) -> None:
-        now, self._unscored = self._unscored, None
-        if now is not None:
-            self._measurer.add(self._run.step, self._measurer.judge(now, self._run.step))
+        run, now, self._unscored = self._run, self._unscored, None
+        if now is None:
+            return
+        if run.checked_step < run.step:
+            self._measurer.check()
+        if run.results.history.last_step == run.step:
+            self._measurer.add(run.step, self._measurer.judge(now, run.step))
+        else:
+            self._last = None
 
     def _begin(self, measurer: Measurer) -> None:
         self._measurer, self._run = measurer, measurer.run
