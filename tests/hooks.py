@@ -65,7 +65,7 @@ def is_activation(module):
     return any(word in type(module).__name__ for word in ACTIVATIONS)
 
 
-def _first_tensor(values):
+def first_tensor(values):
     while isinstance(values, tuple | list) and values:
         values = values[0]
     return values.clone() if torch.is_tensor(values) else None
@@ -76,12 +76,12 @@ def calls(model, inputs):
     wide, seen, entered, handles = copy.deepcopy(model).double().eval(), [], [], []
 
     def enter(_, given):
-        entered.append(_first_tensor(given))
+        entered.append(first_tensor(given))
 
     for name, module in wide.named_modules():
 
         def leave(module, _, returned, name=name):
-            seen.append(Seen(name, module, entered.pop(), _first_tensor(returned)))
+            seen.append(Seen(name, module, entered.pop(), first_tensor(returned)))
 
         handles += [module.register_forward_pre_hook(enter), module.register_forward_hook(leave)]
 

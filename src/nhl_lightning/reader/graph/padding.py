@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nhl_lightning.probe.masks import Mask
-from nhl_lightning.reader.graph.axis import acted_on
+from nhl_lightning.reader.graph.axis import acted_on, permutation
 from nhl_lightning.reader.graph.ids import reshaped
 from nhl_lightning.reader.graph.rows import Rows
 from nhl_lightning.reader.graph.stored import is_layout
@@ -48,8 +48,8 @@ def _in_the_pass(
 ) -> Iterator[Meeting]:
     graph = rows.graph
     sources = {node: frozenset([index]) for index, node in enumerate(arguments)}
-    #: What has only two values, and comes from the arguments by way of no weight.
-    flags = {n for i, n in enumerate(arguments) if i in named or n.dtype == torch.bool}
+    #: What could be a mask: an argument or a comparison, moved or changed value by value.
+    flags = set(arguments)
     #: For attention's scores: the keys, and the ids of the columns.
     keys: dict[Node, tuple[Node, Tensor]] = {}
     for node, inputs in graph.inputs.items():
@@ -65,10 +65,12 @@ def _in_the_pass(
         if node.name in ("baddbmm", "bmm") and all(p in inputs for p in node.parents[-2:]):
             keys[node] = node.parents[-1], rows.ids[node.parents[-1]].amin(-2, keepdim=True)
         elif scores and scores.size == node.size and node.kind in _KEEP_COLUMNS:
-            keys[node] = keys[scores][0], reshaped(keys[scores][1], scores.shape, node.shape)
+            holder, ids = keys[scores]
+            order = permutation(node)
+            keys[node] = holder, ids.permute(order) if order else reshaped(ids, scores.shape, node.shape)
         for mask, hides in _masks_in(node, flags):
             own = sources[mask].intersection(named) or sources[mask]
-            if node in keys and keys[node][1].shape[-1] > 1 and mask.shape[-1:] > (1,):
+            if node in keys and _runs_along(mask, keys[node][1], rows.ids[node]):
                 yield Meeting(mask, hides, *keys[node], own)
             elif any(i in named and named[i].is_row for i in own) or _is_pooled(rows, node):
                 yield Meeting(mask, hides, node, rows.ids[node], own)
@@ -81,7 +83,13 @@ def _in_the_pass(
             )
 
 
-_KEEP_COLUMNS = Kind.RESHAPE | Kind.POINTWISE | Kind.SOFTMAX
+_KEEP_COLUMNS = Kind.RESHAPE | Kind.PERMUTE | Kind.POINTWISE | Kind.SOFTMAX
+
+
+def _runs_along(mask: Node, columns: Tensor, rows: Tensor) -> bool:
+    """Whether a mask has an entry for each key."""
+    sizes = zip(reversed(mask.shape), reversed(columns.shape), reversed(rows.shape), strict=False)
+    return any(own > 1 and keys > queries for own, keys, queries in sizes)
 
 
 def _lengths(node: Node) -> Node:

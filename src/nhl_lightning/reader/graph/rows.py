@@ -38,9 +38,11 @@ class Rows:
         #: Whether an op in front of a weight layer was seen to combine different samples.
         self.mixes = False
         self._kinds, self._count = self.samples * len(arguments), 0
-        # For each node: the inputs whose rows go on in it, and the last op that moved its rows.
+        # For each node: the inputs whose rows go on in it, the last op that moved its rows, and
+        # the most ops on a way to it.
         self._edges: dict[Node, dict[Node, Change | None]] = {}
         self._since: dict[Node, int] = {}
+        self._depth = dict.fromkeys(arguments, 0)
         self._routes: dict[Node, dict[Node, tuple[Change, ...]]] = {}
         # Each grid of pixels, with all grids of its origin by size, and whether it was resized.
         self._grids: list[tuple[Tensor, dict[torch.Size, Tensor], bool]] = []
@@ -49,6 +51,7 @@ class Rows:
             self.ids[node], self._since[node] = self._fresh(own.expand(node.shape)), node.order
         for node, inputs in graph.inputs.items():
             self._node, self._edges[node] = node, {}
+            self._depth[node] = 1 + max(map(self._depth.__getitem__, inputs), default=0)
             if inputs := [source for source in inputs if source.size]:
                 self._since[node] = self._since.get(inputs[0], node.order)
                 self.ids[node] = self._follow(node, inputs) if node.size else counted(node.shape)
@@ -160,7 +163,8 @@ class Rows:
         return self._taken(source, None, ids)
 
     def _joined(self, node: Node, operands: dict[Node, Tensor]) -> Tensor:
-        """The finest ids of some operands; of equals, those that were moved longest ago."""
+        """The finest ids of some operands. Of equals, those that were moved longest ago, as a
+        token's own beside its neighbour's; then the shallowest, as a step's beside a state's."""
         graph, rank = self.graph, len(node.shape)
         operands = {source: with_rank(ids, rank) for source, ids in operands.items()}
         choice = dict(operands)
@@ -174,7 +178,7 @@ class Rows:
                     del choice[source]
         spans = {n: {d for d in range(rank) if ids.shape[d] > 1} for n, ids in choice.items()}
         finest = [n for n in choice if not any(spans[n] < other for other in spans.values())]
-        best = min(finest, key=lambda n: (n not in weighted, self._since.get(n, 0), n.order))
+        best = min(finest, key=lambda n: (n not in weighted, self._since.get(n, 0), self._depth[n]))
         self._since[node] = self._since.get(best, node.order)
         for source, ids in operands.items():
             self._taken(source, ids, choice[best])
@@ -223,7 +227,8 @@ class Rows:
             return self._fresh(ids) if ids.numel() and self._is_in_order(ids) else None
         self.indices |= indices.difference(by_data)
         known, *_ = map(self._taken, data)
-        if node.kind in Kind.PERMUTE | Kind.SPREAD or ids.flatten().equal(known.flatten()):
+        keeps_order = node.kind in Kind.PERMUTE | Kind.SPREAD or node.name in ("select", "unbind")
+        if keeps_order or ids.flatten().equal(known.flatten()):
             return ids
         self._since[node] = node.order
         return self._regridded(node, known, self._filled(ids))

@@ -93,7 +93,10 @@ def _activations(graph: Graph) -> list[Node]:
         root = graph.root[end]
         is_decay = end.name == "exp" and root not in graph.weight and end not in read
         is_spread = end.name in ("reciprocal", "rsqrt", "sqrt") and root.kind is Kind.REDUCTION
-        return bool(graph.axis[end]) and end.dtype.is_floating_point and not (is_decay or is_spread)
+        is_blanked = end.name in ("masked_fill", "where") and graph.entry[end] in graph.inputs[end]
+        is_blanked = is_blanked and len(graph.inputs[end]) == 1
+        is_real = bool(graph.axis[end]) and end.dtype.is_floating_point
+        return is_real and not (is_decay or is_spread or is_blanked)
 
     return in_order(filter(is_activation, ends))
 

@@ -127,14 +127,11 @@ class Layouts:
     def _covers(
         self, ids: Tensor, routes: list[tuple[Change, ...]]
     ) -> Iterator[tuple[Cover, Tensor]]:
-        is_met = False
         for (meeting, cover), route in zip(self._meetings, routes, strict=True):
-            if not (is_met and cover.hides == "named"):
-                slots = counted(meeting.ids.shape)
-                places = translated(carried(ids, route), meeting.ids, slots, only=False)
-                if (places != NONE).any():
-                    is_met |= cover.hides != "named" and not cover.sources.isdisjoint(self._masks)
-                    yield cover, places
+            slots = counted(meeting.ids.shape)
+            places = translated(carried(ids, route), meeting.ids, slots, only=False)
+            if (places != NONE).any():
+                yield cover, places
 
     def _misses(self, ids: Tensor) -> Iterator[int]:
         own = self._rows.arguments(ids)

@@ -112,9 +112,13 @@ class Sampler:
     def choose(self, layout: Layout, samples: int) -> Choice:
         covers = () if self.probe.first_rows else layout.covers
         padded = torch.zeros(samples, layout.positions, dtype=torch.bool, device="cpu")
+        applied: set[int] = set()
         for cover, slots in covers:
-            padded |= self._hides(cover)[slots] & (slots != NONE)
-        sources = sorted({index for cover, _ in covers for index in cover.sources})
+            # A mask's name counts only where the model was not seen to hide rows by it.
+            if cover.hides != "named" or applied.isdisjoint(cover.sources):
+                padded |= (hidden := self._hides(cover)[slots] & (slots != NONE))
+                applied |= cover.sources if hidden.any() else set()
+        sources = sorted(applied.union(*(self.masks.keys() & cover.sources for cover, _ in covers)))
         masks = tuple(self.masks[i].name if i in self.masks else self.names[i] for i in sources)
         doubt, is_empty = self._misses(layout), padded.all(1, keepdim=True)
         if is_empty.any():
