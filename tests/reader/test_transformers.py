@@ -83,17 +83,18 @@ def test_a_vision_transformer():
     assert_as_hooks_say(model, torch.randn(9, 3, 8, 8), torch.arange(9) % 2, Layout(blocks))
 
 
-@pytest.mark.parametrize("experts", ["eager", "batched_mm", "grouped_mm"])
-def test_a_mixture_of_experts(experts):
-    options = {"num_key_value_heads": 2, "num_local_experts": 4, "experts_implementation": experts}
-    model, (ids, mask) = build("MixtralForCausalLM", **SMALL, **options), networks.text()
+@pytest.mark.parametrize(
+    ("experts", "count"), [("eager", 4), ("batched_mm", 4), ("grouped_mm", 4), ("grouped_mm", 2)]
+)
+def test_a_mixture_of_experts(experts, count):
+    options = {"num_key_value_heads": 2, "num_local_experts": count} | SMALL
+    options |= {"experts_implementation": experts, "intermediate_size": 16}
+    model, (ids, mask) = build("MixtralForCausalLM", **options), networks.text()
     inputs = {"input_ids": ids, "attention_mask": mask.long()}
     found = measure(model, inputs, ids % 3)
     layout = Layout(("model.layers.*",), first=(), masks={"": mask})
     layout.skipped = ("model.layers.*.mlp.experts.act_fn",)
-    reference = build(
-        "MixtralForCausalLM", **SMALL, **options | {"experts_implementation": "eager"}
-    )
+    reference = build("MixtralForCausalLM", **options | {"experts_implementation": "eager"})
     reference.load_state_dict(model.state_dict())
     expected = hooks.scalars(reference, inputs, ids % 3, layout, averaged=False)
     for index, layer in enumerate(model.model.layers):

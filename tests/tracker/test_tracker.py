@@ -123,7 +123,8 @@ def test_it_runs_no_more_sequences_at_once_than_it_is_told():
     net, sizes = MLP(), []
     net.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     Tracker(net, *INPUTS["a label a token"], batch_size=7)
-    assert (max(sizes), sum(sizes)) == (7, 40)
+    # Four of them run once more, to show which axis lists the samples.
+    assert (max(sizes), sum(sizes)) == (7, 44)
 
 
 def test_a_state_dict_carries_the_baseline_and_the_history():

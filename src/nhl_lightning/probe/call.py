@@ -105,7 +105,7 @@ class Call:
         """
         samples, rows = self.samples, len(targets) if targets.ndim else 0
         if targets.shape[1:2] == (samples,) and (self.turned or self.turns_outputs):
-            first = self.axes[self.per_sample.index(True)]
+            first = self.per_sample.index(True) in self.turned
             is_turned = rows != samples or (self.turns_outputs if like_outputs else first)
             return targets.transpose(0, 1) if is_turned else targets
         if self.turns_outputs and rows > samples and not rows % samples:

@@ -37,6 +37,7 @@ from nhl_lightning.reader.values.replay import extend_chain
 
 #: What a model raises when it is given rows that it cannot take.
 _REFUSALS = (AssertionError, IndexError, RuntimeError, ValueError)
+_FEW_SAMPLES = 4
 _IDLE = "the call does not use it in eval mode"
 
 
@@ -181,7 +182,7 @@ def _checked(
     if known.checks is not None and not passes.verify:
         known.checks = [check for check in known.checks if not check.has_passed]
         return list(known.checks), False
-    checks = []
+    checks: list[Check] = []
     if alone is not None and not plan.is_independent:
         few = alone[trial_samples(alone.samples)]
         try:
@@ -196,25 +197,27 @@ def _checked(
     return list(known.checks), True
 
 
-def laid_out(model: Model, call: Call, around: Sequence[nn.Module] = ()) -> Call:
+def laid_out(
+    model: Model, call: Call, around: Sequence[nn.Module] = (), most: int = _FEW_SAMPLES
+) -> Call:
     """A call that `Call.of` made, with the `axes` along which the model keeps samples apart.
 
     These may be second, as in torch's default layout, and an argument as long as the batch may be
-    shared. Later calls of the same form get them from `laid_as`.
+    shared. Later calls of the same form get them from `laid_as`. `most` samples are run at once.
     """
     if len(call.leaves) == 1 and call.tensors[0].ndim < 2 + call.tensors[0].is_floating_point():
         return call
     with guarded(model, call, around) as modules:
-        return _laid_out(model, modules, call)
+        return _laid_out(model, modules, call, most)
 
 
-def _laid_out(model: Model, modules: Modules, call: Call) -> Call:
-    for axes in call.possible_axes():
+def _laid_out(model: Model, modules: Modules, call: Call, most: int = _FEW_SAMPLES) -> Call:
+    for other in map(call.with_axes, call.possible_axes()):
+        # Fewer than all, since a model refuses that if a shared argument is cut with them.
+        few = other[: max(2, min(most, _FEW_SAMPLES, other.samples - 1))]
         try:
-            tape = record(model, other := call.with_axes(axes), modules)
+            tape = record(model, few, modules)
             if not (rows := Rows(Graph(outputs_of(tape)), tape.arguments)).mixes:
-                if axes != call.axes:
-                    record(model, other[trial_samples(other.samples)], modules)
                 return replace(other, turns_outputs=Layouts(rows, tape.arguments, {}).is_turned)
         except torch.OutOfMemoryError:
             raise

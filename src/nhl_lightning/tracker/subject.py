@@ -105,10 +105,10 @@ class Subject:
             trained = self.trained()
             return read(self.model, probe, extras, trained=trained, around=around, verify=verify)
 
-    def laid_out(self, call: Call) -> Call:
+    def laid_out(self, call: Call, most: int | None = None) -> Call:
         """With the axes that list its samples. A model that cannot be read says so in `read`."""
         with self._probing() as around, suppress(Exception):
-            return laid_out(self.model, call, around)
+            return laid_out(self.model, call, around, most or call.samples)
         return call
 
     @contextmanager

@@ -106,7 +106,8 @@ class Tracker(Front):
         arguments.check_name(name)
         arguments.check_probe_size(probe_size)
         module = without_process_wrappers(module)
-        call = Subject(module).laid_out(as_call(inputs, "inputs")).mapped(lambda t, _: t.clone())
+        call = Subject(module).laid_out(as_call(inputs, "inputs"), batch_size)
+        call = call.mapped(lambda tensor, _: tensor.clone())
         labels = arguments.with_ignored(arguments.checked_targets(targets, call), ignore_index)
         if batch_size is None:
             is_flat = all(t.ndim <= 1 + t.is_floating_point() for t in call.tensors)

@@ -223,15 +223,20 @@ class Graph:
         return branch if is_block and fork.dtype.is_floating_point else []
 
     def _routed(self) -> set[Node]:
-        """From a selection whose size depends on the data, to where it is written back."""
-        ends = [node for node in self.inputs if node.kind is Kind.SCATTER]
+        """From a selection whose size depends on the data, to where it is written back; and from
+        an op that is given all experts' matrices, to where its rows are put back in order."""
         selected: set[Node] = set()
-        for node, inputs in self.inputs.items() if ends else ():
+        grouped: set[Node] = set()
+        for node, inputs in self.inputs.items():
             masks = (index.varies and index.dtype == torch.bool for index in node.parents[1:])
             follows = node.kind is not Kind.SCATTER and not selected.isdisjoint(inputs)
             if node.name == "nonzero" or (node.kind is Kind.GATHER and any(masks)) or follows:
                 selected.add(node)
-        return {node for node in selected if any(self.precedes(node, end) for end in ends)}
+            follows = not grouped.isdisjoint(inputs) and node.kind not in Kind.GATHER | Kind.SCATTER
+            if "grouped_mm" in node.name or follows:
+                grouped.add(node)
+        ends = [node for node in self.inputs if node.kind is Kind.SCATTER] if selected else []
+        return grouped | {node for node in selected if any(self.precedes(node, e) for e in ends)}
 
 
 def _is_affine(node: Node) -> bool:

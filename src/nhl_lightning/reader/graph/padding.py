@@ -67,7 +67,10 @@ def _in_the_pass(
         elif scores and scores.size == node.size and node.kind in _KEEP_COLUMNS:
             holder, ids = keys[scores]
             order = permutation(node)
-            keys[node] = holder, ids.permute(order) if order else reshaped(ids, scores.shape, node.shape)
+            keys[node] = (
+                holder,
+                ids.permute(order) if order else reshaped(ids, scores.shape, node.shape),
+            )
         for mask, hides in _masks_in(node, flags):
             own = sources[mask].intersection(named) or sources[mask]
             if node in keys and _runs_along(mask, keys[node][1], rows.ids[node]):

@@ -22,7 +22,7 @@ from nhl_lightning.reader.layers.features import feature_sites
 from nhl_lightning.reader.layers.layouts import Layouts
 from nhl_lightning.reader.layers.naming import PER_NEURON
 from nhl_lightning.reader.layers.plan import FeatureSite, Plan, WeightSite, dependent_rows, signals
-from nhl_lightning.reader.layers.weights import EMBEDDING, weight_sites
+from nhl_lightning.reader.layers.weights import EMBEDDING, ROUTED, weight_sites
 from nhl_lightning.reader.record.nodes import Node, ancestors
 from nhl_lightning.reader.record.ops import Kind
 from nhl_lightning.reader.record.tape import Tape
@@ -127,7 +127,8 @@ def _not_understood(graph: Graph, tape: Tape, modules: Modules) -> Iterator[tupl
         if any(node.kind is Kind.LOOKUP for node in (*reached, *users)):
             yield name, EMBEDDING
         elif user := next((node for node in users if node in graph.inputs), None):
-            yield name, f"it enters `{user.name}`, and not as a dense layer or a convolution"
+            entered = f"it enters `{user.name}`, and not as a dense layer or a convolution"
+            yield name, ROUTED if user in graph.routed else entered
         else:
             yield name, "the outputs that are measured do not depend on it"
 

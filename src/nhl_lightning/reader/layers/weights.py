@@ -19,7 +19,7 @@ from nhl_lightning.reader.record.nodes import Node, in_order
 from nhl_lightning.reader.record.ops import Kind
 
 EMBEDDING = "it is an embedding table, which has no group norm"
-_ROUTED = "only some rows are routed to it, and which ones changes with the weights"
+ROUTED = "only some rows are routed to it, and which ones changes with the weights"
 
 
 def weight_sites(
@@ -92,7 +92,7 @@ def _recurrent(graph: Graph, op: Node, name: str, modules: Modules) -> Iterator[
 
 def _why_not(graph: Graph, op: Node, dense: Dense | None) -> str:
     if op in graph.routed:
-        return _ROUTED
+        return ROUTED
     if dense is not None:
         return "its bias differs between rows"
     if op.kind is Kind.LOOKUP:

@@ -66,16 +66,16 @@ class Node:
 
     def rerun(self, resolve: Callable[[Any], Any]) -> Tensor:
         """Call the op again, on what `resolve` makes of each argument."""
-
-        def mapped(argument: Any) -> Any:
-            if type(argument) in (list, tuple):
-                return type(argument)(map(mapped, argument))
-            return resolve(argument)
-
-        kwargs = {key: mapped(item) for key, item in self.kwargs.items()}
-        result = self.op.pure(*map(mapped, self.args), **kwargs)
+        kwargs = {key: _mapped(resolve, item) for key, item in self.kwargs.items()}
+        result = self.op.pure(*_mapped(resolve, self.args), **kwargs)
         value: Tensor = result if self.slot is None else result[self.slot]
         return value
+
+
+def _mapped(resolve: Callable[[Any], Any], argument: Any) -> Any:
+    if type(argument) in (list, tuple):
+        return type(argument)([_mapped(resolve, item) for item in argument])
+    return resolve(argument)
 
 
 def in_order(nodes: Iterable[Node]) -> list[Node]:
