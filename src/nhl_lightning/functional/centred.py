@@ -22,16 +22,10 @@ _KERNEL_MARGIN = 16
 
 def centre(features: Float[Tensor, "rows neurons"]) -> Float[Tensor, "rows neurons"]:
     """Subtract each neuron's mean."""
-    shifted = _from_first_row(features)
-    return shifted.sub_(shifted.mean(0))
-
-
-def _from_first_row(features: Tensor | Sequence[Tensor]) -> Tensor:
     # Deep features are nearly constant at the start. Subtracting a row is then exact, whereas the
     # rounding of their mean is as large as the variation.
-    if isinstance(features, Tensor):
-        return features - features[0]
-    return differences(features, [layer[0] for layer in features])
+    shifted = features - features[0]
+    return shifted.sub_(shifted.mean(0))
 
 
 def differences(layers: Sequence[Tensor], others: Sequence[Tensor]) -> Tensor:
@@ -94,18 +88,21 @@ class Centred(CentredKernel):
 
     def __init__(self, features: Float[Tensor, "rows neurons"] | Sequence[Tensor]) -> None:
         if isinstance(features, Tensor):
-            floor, features = rounding_floor(features.dtype), widened(features)
-            first = features.detach()[0]
+            self._floor, features = rounding_floor(features.dtype), widened(features)
+            first = features[:1]
+            shifted = features - first
         else:
-            floor, first = rounding_floor(features[0].dtype), torch.stack([x[0] for x in features])
-        self._floor, shifted = floor, _from_first_row(features)
-        offset = shifted.mean(-2)
-        centred = shifted.sub_(offset.unsqueeze(-2))
+            self._floor, rows = rounding_floor(features[0].dtype), [x[:1] for x in features]
+            first, shifted = torch.stack(rows), differences(features, rows)
+        # As in `centre`, a row is subtracted first.
+        offset = shifted.mean(-2, keepdim=True)
+        centred, mean = shifted.sub_(offset), first + offset
+        plain, mean = (centred.detach(), mean.detach()) if mean.requires_grad else (centred, mean)
         # Each column sums to zero, so the largest value is within a factor n of the largest size.
-        self.unit = centred.detach().amax((-2, -1)).clamp_min_(torch.finfo(centred.dtype).tiny)
-        self._mean = first + offset.detach()
-        self.features: Float[Tensor, "*layers rows neurons"]
-        self.features = centred.div_(self.unit[..., None, None])
+        unit = plain.amax((-2, -1), keepdim=True).clamp_min_(torch.finfo(centred.dtype).tiny)
+        self.unit, self._mean = unit.view(centred.shape[:-2]), mean
+        self._relative_mean = mean / unit
+        self.features: Float[Tensor, "*layers rows neurons"] = centred.div_(unit)
         self.rows, self.neurons = centred.shape[-2:]
 
     @cached_property
@@ -117,14 +114,14 @@ class Centred(CentredKernel):
 
     @cached_property
     def varies(self) -> Bool[Tensor, " *layers"]:  # type: ignore[override]
-        size = (self._mean / self.unit.unsqueeze(-1)).square().sum(-1)
+        size = self._relative_mean.square().sum((-2, -1))
         return self.trace > size * (self.rows * self._floor**2)
 
     @property
     def mean_square(self) -> PerLayer:
         """Of the features as they were given."""
-        variance = self.trace * self.unit.square() / (self.rows * self.neurons)
-        return variance + self._mean.square().mean(-1)
+        mean = self._mean.square().mean((-2, -1))
+        return mean.addcmul(self.trace, self.unit.square(), value=1 / (self.rows * self.neurons))
 
     @property
     def has_gram(self) -> bool:
@@ -151,8 +148,10 @@ class Centred(CentredKernel):
         # The margin favours Gram matrices, because a baseline's is reused.
         if over_rows <= 1.25 * over_neurons:
             return dot(self.gram, other.gram)
-        dtype = torch.promote_types(self.features.dtype, other.features.dtype)
-        return (self.features.to(dtype).mT @ other.features.to(dtype)).square().sum((-2, -1))
+        ours, theirs = self.features, other.features
+        if ours.dtype != theirs.dtype:
+            ours, theirs = ours.double(), theirs.double()
+        return (ours.mT @ theirs).square().sum((-2, -1))
 
     def quadratic(self, kernel: Float[Tensor, "rows rows"]) -> Scalar:
         features = self.features.to(kernel.dtype)
@@ -200,8 +199,7 @@ class Classes(CentredKernel):
         features = other.features.to(widest_dtype(other.features.device), copy=True)
         features = features.sub_(features.mean(-2, keepdim=True))
         sums = torch.zeros_like(features).index_add_(-2, self._index, features)
-        norms: Tensor = torch.linalg.vector_norm(sums, dim=-1)
-        return norms.square().sum(-1).to(other.features.dtype)
+        return sums.square_().sum((-2, -1)).to(other.features.dtype)
 
     def quadratic(self, kernel: Float[Tensor, "rows rows"]) -> Scalar:
         return (kernel * (self._index[:, None] == self._index)).sum()

@@ -18,11 +18,11 @@ def preactivation_drift(now: Array, start: Array) -> Scalar:
 
 def root_mean_square_(values: torch.Tensor) -> PerLayer:
     """Over the last two axes. Values whose squares would overflow are scaled down, in place."""
-    axes, plain = (-2, -1), values.detach()
-    largest = torch.maximum(plain.amax(axes), plain.amin(axes).neg_())
+    axes, plain = (-2, -1), values.detach() if values.requires_grad else values
+    largest = torch.maximum(plain.amax(axes, keepdim=True), plain.amin(axes, keepdim=True).neg_())
     unit = largest.mul_(2**-40).clamp_(1, torch.finfo(values.dtype).max)
-    norm = frobenius_norm(values.mul_(unit.reciprocal()[..., None, None]))
-    return norm.div(values.shape[-2:].numel() ** 0.5).mul(unit)
+    norm = frobenius_norm(values.div_(unit))
+    return norm.div(values.shape[-2:].numel() ** 0.5).mul(unit.view(norm.shape))
 
 
 def displacement(now: Array, start: Array) -> torch.Tensor:

@@ -52,18 +52,18 @@ def check_p(p: float) -> None:
         raise ValueError(f"`p` is {p!r}, but the bound holds for p ≥ 2. Pass 2 to math.inf.")
 
 
-def power_mean(radii: Tensor, bias: Tensor | None, p: float) -> Tensor:
-    """A hidden layer's group norm."""
-    terms = radii if bias is None else torch.cat([radii, bias.abs()])
+def power_mean(radii: Tensor, bias: Tensor | None, p: float, factor: float = 1.0) -> Tensor:
+    """A hidden layer's group norm, times a factor."""
+    terms = radii if bias is None else torch.cat([radii, bias])
     if p == 2:
-        return torch.div(torch.linalg.vector_norm(terms), len(radii) ** 0.5)
-    largest = terms.amax()
+        return torch.mul(torch.linalg.vector_norm(terms), factor / len(radii) ** 0.5)
+    largest = terms.abs().amax()
     if math.isinf(p):
-        return largest
+        return largest * factor
     # Dividing by the largest term keeps high powers in range.
     unit = largest.detach().clamp_min(torch.finfo(terms.dtype).tiny)
-    norm: Tensor = torch.linalg.vector_norm(terms / unit, p) * unit / len(radii) ** (1 / p)
-    return norm
+    norm: Tensor = torch.linalg.vector_norm(terms / unit, p) * unit
+    return norm * (factor / len(radii) ** (1 / p))
 
 
 def _check_shapes(weights: list[Tensor], biases: list[Tensor | None]) -> None:

@@ -20,7 +20,8 @@ def strips(rows: int) -> list[slice]:
 
 def packed_gram(matrix: Tensor) -> Tensor:
     """M Mᵀ as a vector with the same inner products, for a little over half the arithmetic."""
-    parts = strips(matrix.shape[-2])
+    if len(parts := strips(matrix.shape[-2])) == 1:
+        return (matrix @ matrix.mT).flatten(-2)
     return pack([matrix[..., part.start :, :] @ matrix[..., part, :].mT for part in parts])
 
 

@@ -38,13 +38,16 @@ class Link:
         """The effective weight A, as a new tensor."""
         return self.weight_rows(slice(None))
 
-    @cached_property
+    @property
     def row_norms(self) -> Float[Tensor, " fan_out"]:
         """The norm of each row of A."""
+        return times(self.unscaled_row_norms, abs(self.scale))
+
+    @cached_property
+    def unscaled_row_norms(self) -> Float[Tensor, " fan_out"]:
+        """Without the factor `scale`."""
         norms = torch.linalg.vector_norm(times(widened(self.matrix), self.column_scale), dim=1)
-        return times(
-            norms if self.row_scale is None else norms * self.row_scale.abs(), abs(self.scale)
-        )
+        return times(norms, None if self.row_scale is None else self.row_scale.abs())
 
     def weight_rows(self, outputs: slice) -> Float[Tensor, "outputs fan_in"]:
         """Some rows of A, as a new tensor."""
@@ -55,7 +58,7 @@ class Link:
         if self.matrix.device == device:
             return self
         tensors = {
-            k: v for k, v in vars(self).items() if isinstance(v, Tensor) and k != "row_norms"
+            k: v for k, v in vars(self).items() if isinstance(v, Tensor) and "norms" not in k
         }
         return replace(self, **{key: moved(value, device) for key, value in tensors.items()})  # type: ignore[arg-type]
 

@@ -197,7 +197,9 @@ class Call:
             if isinstance(leaf, Tensor):
                 stays = index in self.on_host or (not leaf.is_cpu and leaf.device in devices)
                 device = leaf.device if stays else devices[0]
-                leaves[index] = leaf.to(device, dtype if leaf.is_floating_point() else None)
+                own = dtype if leaf.is_floating_point() else leaf.dtype
+                is_placed = (leaf.device, leaf.dtype) == (device, own)
+                leaves[index] = leaf if is_placed else leaf.to(device, own)
         return self.with_leaves(leaves)
 
 

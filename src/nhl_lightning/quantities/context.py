@@ -1,9 +1,9 @@
 """What a quantity is computed from."""
 
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
 
 from torch import Tensor
 
@@ -23,7 +23,7 @@ class NotApplicableError(Exception):
 
 @dataclass
 class Stack:
-    """Neighbouring feature sets of one shape, which are measured together."""
+    """The feature sets of one shape, which are measured together."""
 
     parts: tuple[str, ...]
     rungs: tuple[Rung, ...]
@@ -85,9 +85,12 @@ class Context:
             targets = self.targets.match(rung, self.averaged)
             return targets, has_start, (features.shape, features.dtype, rung.preactivations.shape)
 
+        groups = defaultdict(list)
+        for item in self.feature_sets.items():
+            groups[kind(item)].append(item)
         stacks = []
-        for (targets, has_start, _), run in groupby(self.feature_sets.items(), kind):
-            parts, rungs = zip(*run, strict=True)
+        for (targets, has_start, _), group in groups.items():
+            parts, rungs = zip(*group, strict=True)
             stacks.append(Stack(parts, rungs, targets, self.averaged, has_start))
         return stacks
 

@@ -94,14 +94,19 @@ def compute(context: Context) -> Scalars:
     if context.baseline is not None:
         context.baseline.require_same_layers(context.ladder)
     scalars = Scalars({}, {})
+    # Layers of one shape are measured together, but are listed as the forward pass has them.
+    order = {part: index for index, part in enumerate(context.feature_sets)}
     for name in context.request.quantities:
         if (function := TABLE[name].scalars) is None:
             continue
         try:
-            parts = {f"{name}/{part}": value for part, value in function(context)}
+            found = list(function(context))
         except NotApplicableError as reason:
             scalars.left_out[name] = str(reason)
             continue
+        if all(part in order for part, _ in found):
+            found.sort(key=lambda item: order[item[0]])
+        parts = {f"{name}/{part}": value for part, value in found}
         reasons = {tag: value for tag, value in parts.items() if isinstance(value, str)}
         if len(reasons) == len(parts):
             nothing = "no layer that is reported, and is in the baseline if it needs one, has it"

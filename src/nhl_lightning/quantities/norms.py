@@ -13,6 +13,7 @@ from nhl_lightning.functional.kernels import span_floor
 from nhl_lightning.functional.norms import power_mean
 from nhl_lightning.functional.precision import frobenius_norm, full_precision, widened, widest_dtype
 from nhl_lightning.ladder import Ladder, LadderError, WeightLayer
+from nhl_lightning.ladder.link import times
 from nhl_lightning.quantities.tangent import output_gradients
 
 
@@ -25,8 +26,13 @@ def ladder_norms(ladder: Ladder, p: float) -> Float[Tensor, " depth"]:
 def group_norm(layer: WeightLayer, p: float) -> Scalar:
     """W = fan_in · A, so the root mean square of a row of W is √fan_in times its norm in A."""
     link = layer.link
-    radii = link.row_norms if layer.role == "first" else link.row_norms * link.fan_in**0.5
-    return vector_norm(radii) if layer.role == "readout" else power_mean(radii, link.bias, p)
+    root = 1.0 if layer.role == "first" else link.fan_in**0.5
+    radii, factor = link.unscaled_row_norms, abs(link.scale) * root
+    if layer.role == "readout":
+        return times(vector_norm(radii), factor)
+    if link.bias is None:
+        return power_mean(radii, None, p, factor)
+    return power_mean(times(radii, factor), link.bias, p)
 
 
 def rkhs_norm(layer: WeightLayer) -> Scalar:

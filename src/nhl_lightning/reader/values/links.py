@@ -128,7 +128,8 @@ def _constant(operand: Any, node: Node, axis: Axis) -> Scale:
         return float(value)
     picked = per_feature(value, node.shape, axis)
     assert picked is not None
-    return picked.to(node.device, node.dtype)
+    is_alike = (picked.device, picked.dtype) == (node.device, node.dtype)
+    return picked if is_alike else picked.to(node.device, node.dtype)
 
 
 def _then_batch_norm(affine: _Affine, node: Node, axis: Axis) -> _Affine:
@@ -185,5 +186,6 @@ def _rescaled(plain: Folded, affine: _Affine) -> Folded:
 
 def _vector(values: float | Tensor, size: int, like: Tensor) -> Tensor:
     if isinstance(values, Tensor):
-        return values.to(like.device).expand(size)
+        is_alike = values.shape == (size,) and values.device == like.device
+        return values if is_alike else values.to(like.device).expand(size)
     return torch.full((size,), values, dtype=like.dtype, device=like.device)
