@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
+from benchmarks.floor import typical
 from benchmarks.harness import require_same, seconds
 from nhl_lightning import NHLMonitor, Tracker
 
@@ -106,7 +107,6 @@ def distilgpt2(runs: int) -> None:
     ids = torch.randint(model.config.vocab_size, (32, 65))
     inputs = {"input_ids": ids[:, :-1], "attention_mask": torch.ones_like(ids[:, 1:])}
     tracker = Tracker(model, inputs, ids[:, 1:], probe_size=256, batch_size=8)
-    steps = iter(range(1, 10**6))
     require_same("The drift of unchanged weights", tracker.measure(0)["nhl_drift/layer_6"], 0)
 
     @torch.no_grad()
@@ -114,7 +114,7 @@ def distilgpt2(runs: int) -> None:
         for chunk in zip(*(values.split(8) for values in inputs.values()), strict=True):
             model(**dict(zip(inputs, chunk, strict=True)))
 
-    rivals = [lambda: tracker.measure(next(steps)), forward]
+    rivals = [typical(tracker), forward]
     pairs = [seconds(rivals, torch.device("cpu"), budget=0) for _ in range(runs)]
     ours, plain = map(median, zip(*pairs, strict=True))
     ratios = ", ".join(f"{a / b:.2f}" for a, b in pairs)

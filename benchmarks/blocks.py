@@ -1,10 +1,9 @@
 """`Tracker.measure` on a residual network and on a transformer, against their floors."""
 
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 
+from benchmarks.floor import WITH_CHECKS, thorough, typical
 from benchmarks.harness import compare, require_same
 from benchmarks.workload import CLASSES, FEATURES, batch
 from nhl_lightning import Tracker, read_ladder
@@ -43,7 +42,7 @@ def _against_its_floor(
 ) -> None:
     """The floor is a forward pass, and a Gram matrix of 256 rows for each feature set."""
     net = net.to(inputs.device).eval()
-    ours = partial(Tracker(net, inputs, targets, probe_size=_ROWS).measure, 1)
+    ours = typical(tracker := Tracker(net, inputs, targets, probe_size=_ROWS))
     for weight in net.parameters():
         weight.data += 0.02 * torch.randn_like(weight)
     sets = read_ladder(net, inputs).feature_sets.values()
@@ -56,3 +55,4 @@ def _against_its_floor(
         return [net(inputs), *(rows @ rows.T for rows in features)]
 
     compare(f"measure, {title} / the floor", ours, floor, inputs.device, budget)
+    compare(WITH_CHECKS, thorough(tracker), floor, inputs.device, budget / 4)

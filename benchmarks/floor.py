@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from itertools import count
 
 import torch
 
@@ -10,25 +11,42 @@ from benchmarks.plain import PlainTorch
 from benchmarks.workload import Workload
 from nhl_lightning import Tracker
 
+WITH_CHECKS = "  the same, with checks and scores"
+
 
 def measuring(load: Workload, quantities: str | list[str] = "default") -> Work:
-    """One step's measurement by a tracker that was made before the weights moved."""
+    """A typical step's measurement, by a tracker that was made before the weights moved."""
+    return typical(_tracker(load, quantities))
+
+
+def typical(tracker: Tracker) -> Work:
+    """Only the first measurement of this step checks and scores."""
+    tracker.measure(1)
+    return partial(tracker.measure, 1)
+
+
+def thorough(tracker: Tracker) -> Work:
+    """Steps at doubling intervals check the reading again, and take the scores."""
+    steps = (2**power for power in count(1))
+    return lambda: tracker.measure(next(steps))
+
+
+def _tracker(load: Workload, quantities: str | list[str] = "default") -> Tracker:
     net = copy.deepcopy(load.start)
     tracker = Tracker(net, load.inputs, load.targets, quantities=quantities)
     net.load_state_dict(load.net.state_dict())
-    return partial(tracker.measure, 1)
+    return tracker
 
 
 def against_the_floor(width: int, device: torch.device, budget: float) -> None:
     for rows, neurons in ((256, width), (2048, width), (256, 64)):
         load = Workload.of(rows, neurons, device)
-        ours = measuring(load)
+        ours, size = measuring(load), f"{rows} rows, width {neurons}"
         scales = [value for tag, value in ours().items() if "kernel_scale" in tag]
         for scale, gram in zip(scales, load.floor(), strict=True):
             require_same("The floor", scale, gram.diagonal().mean() / neurons)
-        compare(
-            f"measure, {rows} rows, width {neurons} / the floor", ours, load.floor, device, budget
-        )
+        compare(f"measure, {size} / the floor", ours, load.floor, device, budget)
+        compare(WITH_CHECKS, thorough(_tracker(load)), load.floor, device, budget / 4)
 
 
 def against_plain_torch(width: int, device: torch.device, budget: float) -> None:

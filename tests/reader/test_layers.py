@@ -75,6 +75,37 @@ def test_packed_sequences_count_only_their_own_steps(batch_first):
     assert_alignments(found, (states(model, X, lengths)[kept], labels[kept]))
 
 
+@pytest.mark.parametrize("lengths", [torch.tensor, list])
+def test_a_layer_in_front_of_packing_counts_only_its_own_steps(lengths):
+    def forward(s, x, lengths):
+        packed = rnn.pack_padded_sequence(s.first(x).transpose(0, 1), lengths, enforce_sorted=False)
+        return s.head(s.rnn(packed)[1][0][-1])
+
+    model = Net(forward, first=layer(), rnn=nn.LSTM(WIDTH, WIDTH), head=nn.Linear(WIDTH, 3))
+    sizes = [2, 6, 3, 4, 1, 5]
+    means = torch.stack([model.first(x[:size]).mean(0) for x, size in zip(X, sizes, strict=True)])
+    assert_alignments(measure(model, (X, lengths(sizes)), Y, layers=[1]), (means, Y))
+
+
+def test_the_last_iterate_of_a_tagger_has_no_one_target():
+    def forward(s, x):
+        states = [torch.zeros_like(x[:, 0])]
+        for step in s.into(s.first(x)).unbind(1):
+            states.append((s.loop(states[-1]) + step).tanh())
+        return s.head(torch.stack(states[1:], 1))
+
+    layers = {name: nn.Linear(WIDTH, WIDTH) for name in ("into", "loop", "head")}
+    model = Net(forward, first=layer(), **layers)
+    labels = torch.randint(3, (6, 6))
+    assert_alignments(measure(model, X, labels), (model.first(X), labels))
+
+
+def test_an_activation_on_an_image_leaves_the_other_layers_their_targets():
+    coder = nn.Sequential(nn.Conv1d(6, 5, 2, 2), nn.ReLU(), nn.ConvTranspose1d(5, 6, 2, 2))
+    expected = measure(coder, X, X)["nhl_alignment/0"]
+    assert measure(coder.append(nn.Tanh()), X, X)["nhl_alignment/0"] == expected
+
+
 @pytest.mark.parametrize("version", [0, 1], ids=["plain", "fused"])
 def test_quantisation_keeps_the_ranges_of_training(version):
     with warnings.catch_warnings():

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from nhl_lightning import LadderError, Tracker, measure, read_ladder
-from nhl_lightning.reader import passes
+from nhl_lightning.probe.probe import as_probe
+from nhl_lightning.reader import passes, read, settle
 from tests import networks
 from tests.reader.test_checks import scaling
 
@@ -127,3 +128,55 @@ def test_a_tracker_can_be_pickled_after_it_has_measured():
     tracker = Tracker(Changing(), torch.randn(12, 5))
     expected = tracker.measure(1)
     torch.testing.assert_close(pickle.loads(pickle.dumps(tracker)).measure(2), expected)
+
+
+def _blocks():
+    return networks.Residual([networks.transformer_block() for _ in range(3)])
+
+
+def test_known_ops_are_checked_only_on_request_and_new_ones_always():
+    net, probe, sizes = networks.Residual(), as_probe(torch.randn(12, 5)), []
+    net.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    found = []
+    for verify in (False, False, True, False):
+        found.append((reading := read(net, probe, verify=verify)).verified)
+        settle(reading.checks)
+    assert (found, sizes) == ([True, False, True, False], [12, 6, 12, 12, 6, 12])
+    assert not reading.checks
+    net.blocks[0].act = nn.Tanh()
+    assert read(net, probe, verify=False).verified
+
+
+def test_a_part_that_failed_stays_left_out_until_it_is_checked_again():
+    net, probe, factor = networks.Residual(), as_probe(torch.randn(12, 5)), [1.001]
+    net.stem.register_forward_hook(lambda *call: scaling(factor[0])(*call))
+    for verify, failed in [(True, ["stem"]), (False, ["stem"]), (True, []), (False, [])]:
+        assert list(settle(read(net, probe, verify=verify).checks).failed) == failed
+        factor[0] = 1.0
+
+
+@pytest.mark.parametrize("labels", [(12,), (12, 9)], ids=["means", "positions"])
+@pytest.mark.parametrize("change", [None, nn.Tanh(), nn.ReLU(inplace=True)], ids=str)
+def test_rows_that_are_taken_at_once_are_those_of_a_whole_tape(labels, change):
+    net, x, y = _blocks(), torch.randn(12, 9, 5), torch.randint(3, labels)
+    tracker = Tracker(net, x, y, probe_size=30, batch_size=5)
+    tracker.measure(8)
+    move(net)
+    net.blocks[1].mlp[1] = change or net.blocks[1].mlp[1]
+    for step in (9, 10, 11):
+        found = tracker.measure(step)
+        expected = Tracker(net, x, y, probe_size=30).measure(1)
+        shared = [tag for tag in found if "alignment/" in tag or "scale" in tag or "norm" in tag]
+        torch.testing.assert_close([found[t] for t in shared], [expected[t] for t in shared])
+
+
+def test_a_known_pass_lets_each_blocks_values_go_before_the_next():
+    net, seen, alive = _blocks(), [], []
+    for block in net.blocks:
+        block.mlp[1].register_forward_hook(lambda _, __, h: seen.append(weakref.ref(h)))
+    net.head.register_forward_hook(lambda *_: alive.append(sum(r() is not None for r in seen)))
+    probe = as_probe(torch.randn(2, 40, 5), rows=10)
+    for _ in range(2):
+        alive.clear()
+        settle(read(net, probe, verify=False).checks)
+    assert alive == [0]

@@ -104,15 +104,16 @@ class Counting(L.Callback):
 
 def test_the_host_waits_once_for_a_measurement_and_never_between(second_device, record_property):
     def counts(*monitors):
-        options = {"log_every_n_steps": 4, "max_steps": 11, **placed_on(second_device)}
+        options = {"log_every_n_steps": 4, "max_steps": 15, **placed_on(second_device)}
         fit(Model(), *monitors, counting := Counting(), **options)
         return {step: len(found) for step, found in enumerate(counting.counts, 2)}
 
     # The first fit on a device has waits of its own.
     counts()
     bare, watched = counts(), counts(NHLMonitor(data(), every_n_steps=4, strict=True))
-    between, measuring = (watched[step] - bare[step] for step in (10, 8))
+    between, measuring = (watched[step] - bare[step] for step in (10, 12))
     record_property("Syncs in a measurement", measuring)
+    record_property("Syncs in one that also takes scores", watched[8] - bare[8])
     record_property("Syncs in a step between measurements", between)
     assert (between, measuring) == (0, 1)
 

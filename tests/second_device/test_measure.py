@@ -1,14 +1,15 @@
 """`measure` and `read_ladder`, also on models that use the CPU too."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from nhl_lightning import MeanFieldMLP, measure, read_ladder
-from tests import oracle
+from nhl_lightning import MeanFieldMLP, Tracker, measure, read_ladder
+from tests import networks, oracle
 from tests.runs import MLP, data
 
 
@@ -85,3 +86,47 @@ def test_a_model_that_uses_both_devices(second_device, kind, placed):
         parameter.data += 0.3 * torch.randn_like(parameter)
     expected = oracle.scalars(x, y, *net.mean_field(), start)
     oracle.assert_scalars(measure(net, x, y, baseline=baseline), expected)
+
+
+def _recurrent(kind):
+    layers = {"rnn": kind(5, 7, 2, batch_first=True), "head": nn.Linear(7, 3)}
+    return networks.Net(lambda s, x: s.head(s.rnn(x)[0][:, -1]), **layers)
+
+
+def _normed():
+    norm = nn.RMSNorm(5)
+    norm.weight.data.uniform_(1, 3)
+    return nn.Sequential(norm, nn.Linear(5, 9), nn.Tanh(), nn.Linear(9, 3))
+
+
+def _attending():
+    block = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True)
+    return networks.Residual([block, networks.Block(8, 11, "rms")], pools=True)
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [
+        (_normed, torch.float32),
+        (partial(_recurrent, nn.GRU), torch.float32),
+        (partial(_recurrent, nn.LSTM), torch.float32),
+        (_attending, torch.float32),
+        (_attending, torch.float16),
+        (_normed, torch.bfloat16),
+    ],
+    ids=["RMSNorm", "GRU", "LSTM", "attention", "attention in float16", "RMSNorm in bfloat16"],
+)
+def test_a_model_has_the_cpus_tags_and_numbers(second_device, make, dtype):
+    net, x, y = make().to(dtype), torch.randn(24, 4, 5).to(dtype), torch.arange(24) % 3
+    expected = {tag: float(value) for tag, value in measure(net, x, y).items()}
+    oracle.assert_scalars(measure(net.to(second_device), x, y), expected)
+
+
+def test_padding_and_moved_rows_on_the_device(second_device):
+    net, (ids, mask), order = networks.Text(), networks.text(), torch.randperm(7)
+    model = networks.Net(lambda s, x: s.net(x, x != 0)[:, order.to(x.device)], net=net)
+    expected = {tag: float(value) for tag, value in measure(model, ids * mask, ids % 3).items()}
+    tracker = Tracker(model.to(second_device), ids * mask, ids % 3, batch_size=4)
+    for step in (4, 5):
+        found = tracker.measure(step)
+        oracle.assert_scalars({tag: found[tag] for tag in expected}, expected)

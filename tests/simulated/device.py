@@ -60,6 +60,8 @@ def install(*, float64=True):
             packet, _, overload = name.partition(".")
             op = getattr(getattr(aten, packet), overload or "default")
             library.impl(name, partial(_kernel, op, float64), "PrivateUse1")
+        library.impl("_thnn_fused_gru_cell", _fused_gru_cell, "PrivateUse1")
+        library.impl("_thnn_fused_lstm_cell", _fused_lstm_cell, "PrivateUse1")
     torch.Generator = _HostGenerator("Generator", (), {})
     torch.autograd.set_multithreading_enabled(False)
     _teach_storages()
@@ -89,6 +91,20 @@ def _ops():
         is_primitive = has("CPU") or name in _WITHOUT_A_CPU_KERNEL
         if namespace == "aten" and is_primitive and not has("CompositeImplicitAutograd"):
             yield name
+
+
+def _fused_gru_cell(from_input, from_state, state, input_bias, state_bias):
+    """torch calls the fused cells on every device but the CPU, which has no kernel for them."""
+    a, b = (from_input + input_bias).chunk(3, 1), (from_state + state_bias).chunk(3, 1)
+    reset, keep = (a[0] + b[0]).sigmoid(), (a[1] + b[1]).sigmoid()
+    return (1 - keep) * (a[2] + reset * b[2]).tanh() + keep * state, state.repeat(1, 5)
+
+
+def _fused_lstm_cell(from_input, from_state, cell, input_bias, state_bias):
+    gates = from_input + input_bias + from_state + state_bias
+    enter, keep, new, leave = gates.chunk(4, 1)
+    cell = keep.sigmoid() * cell + enter.sigmoid() * new.tanh()
+    return leave.sigmoid() * cell.tanh(), cell, gates
 
 
 def _kernel(op, float64, /, *args, **kwargs):

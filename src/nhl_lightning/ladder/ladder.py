@@ -100,6 +100,8 @@ class Rung(Layer):
     #: The parts of its own weight layers. Empty stands for the link with its number.
     own_weights: tuple[str, ...] = ()
     positions: Positions | None = None
+    #: Whether no weight layer comes after it.
+    is_output: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -127,7 +129,7 @@ class Ladder:
     #: Whether one stored weight serves several links.
     shares_weights: bool = False
     #: Whether the outputs have no positions, so that any targets are for whole samples.
-    pools_tokens: bool = False
+    pools_tokens: bool = True
     named_rungs: Mapping[str, Rung] = field(default_factory=dict)
     named_weights: Mapping[str, WeightLayer] = field(default_factory=dict)
     #: By name, why a trained weight or a feature set gets no numbers.

@@ -55,7 +55,7 @@ def check_targets(targets: Tensor, ladder: Ladder) -> list[Check]:
         return [check_finite(moved(targets, ladder.device), not_finite_error("targets"))]
     rung = list(ladder.feature_sets.values())[-1]
     whole = Targets([(samples, targets)], complete=True)
-    found = whole.match(rung, whole.averages(ladder)) if targets.ndim > 1 else None
+    found = whole.match(ladder, rung, whole.averages(ladder)) if targets.ndim > 1 else None
     if found is None or not found.values.is_floating_point():
         return []
     error = ValueError(

@@ -82,7 +82,7 @@ class Context:
             start = self.baseline.layers.get(part) if self.baseline else None
             features = rung.features(self.averaged)
             has_start = start is not None and start.activations.shape == rung.activations.shape
-            targets = self.targets.match(rung, self.averaged)
+            targets = self.targets.match(self.ladder, rung, self.averaged)
             return targets, has_start, (features.shape, features.dtype, rung.preactivations.shape)
 
         groups = defaultdict(list)

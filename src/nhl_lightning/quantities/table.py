@@ -32,7 +32,10 @@ def _against_targets(context: Context, compare: Callable[..., Tensor]) -> Parts:
         yield from _by_layer(stack, compare(*stack.against_targets))
     unmatched = (part for stack in context.stacks if stack.targets is None for part in stack.parts)
     for part in unmatched:
-        yield part, context.targets.why_none(context.feature_sets[part], context.averaged)
+        yield (
+            part,
+            context.targets.why_none(context.ladder, context.feature_sets[part], context.averaged),
+        )
 
 
 def _alignment(context: Context) -> Parts:
@@ -83,10 +86,10 @@ def _group_norm(context: Context) -> Parts:
 
 def _complexity(context: Context) -> Parts:
     norms = torch.stack([context.norm(part) for part in context.chain()])
-    wide = norms.to(widest_dtype(norms.device))
-    yield "upper", wide.prod().to(norms.dtype)
+    wide = widest_dtype(norms.device)
+    yield "upper", norms.prod(dtype=wide).to(norms.dtype)
     # The product of a deep network's norms passes the largest float; its logarithm does not.
-    yield "log10_upper", wide.log10().sum().to(norms.dtype)
+    yield "log10_upper", norms.log10().sum()
 
 
 def _update(context: Context) -> Parts:
@@ -95,7 +98,9 @@ def _update(context: Context) -> Parts:
         start = starts.get(part)
         if now.is_convolution:
             yield f"own_{part}", "a convolution's inputs are not kept"
-        elif now.inputs is None or start is None or start.inputs is None:
+        elif now.inputs is None:
+            yield f"own_{part}", "it is recurrent, or its inputs cannot be told apart by sample"
+        elif start is None or start.inputs is None:
             yield f"own_{part}", "the baseline lacks the starting weights, or their inputs"
         elif (now.inputs.shape, now.link.matrix.shape) != (
             start.inputs.shape,
@@ -140,7 +145,7 @@ def _tangent(context: Context) -> Parts:
         "scale": tangent.kernel.diagonal().mean(),
     }
     rung = next(iter(context.ladder.rungs or context.ladder.feature_sets.values()))
-    if (targets := context.targets.match(rung, averaged=False)) is not None:
+    if (targets := context.targets.match(context.ladder, rung, averaged=False)) is not None:
         centred = tangent.centred
         if targets.labelled is not None:
             centred = centre_kernel(targets.of(targets.of(tangent.kernel).T), tangent.dtype)

@@ -57,26 +57,25 @@ class Targets:
 
     def averages(self, ladder: Ladder) -> bool:
         """Whether there is one target a sample, so that positions are averaged over."""
-        placed = [rung.positions for rung in ladder.feature_sets.values() if rung.means is not None]
-        if not placed or not self._fits(None):
+        placed = [rung for rung in ladder.feature_sets.values() if rung.means is not None]
+        if not placed or not self._fits_samples(ladder):
             return False
-        if ladder.pools_tokens:
-            return True
-        given = [targets for _, targets in self._batches if targets is not None]
-        is_plain = all(t.is_floating_point() or t.numel() == len(t) for t in given)
-        return is_plain and not any(map(self._fits, placed))
+        # An activation on the outputs has their positions even if no other layer does.
+        hidden = [rung for rung in placed if not rung.is_output] or placed
+        return not any(self._fits(rung.positions) for rung in hidden)
 
-    def match(self, rung: Rung, averaged: bool) -> RowTargets | None:
+    def match(self, ladder: Ladder, rung: Rung, averaged: bool) -> RowTargets | None:
         """None if the layer's rows have no targets."""
         positions, like = None if averaged else rung.positions, rung.activations
         if (key := (positions and positions.key, like.dtype, like.device)) not in self._matches:
-            self._matches[key] = self._matched(positions, like) if self._fits(positions) else None
+            fits = self._fits(positions) if positions else self._fits_samples(ladder)
+            self._matches[key] = self._matched(positions, like) if fits else None
         return self._matches[key]
 
-    def why_none(self, rung: Rung, averaged: bool) -> str:
+    def why_none(self, ladder: Ladder, rung: Rung, averaged: bool) -> str:
         """Why `match` gives None, as a clause."""
         positions = None if averaged else rung.positions
-        if self._fits(positions):
+        if self._fits(positions) if positions else self._fits_samples(ladder):
             return "the targets of its rows are all ignored"
         if positions is None:
             return "it has one row a sample, and the targets are not one a sample"
@@ -112,6 +111,12 @@ class Targets:
             if targets is not None:
                 forms.add((targets.numel() // rows, targets.is_floating_point()))
         return len(forms) == 1
+
+    def _fits_samples(self, ladder: Ladder) -> bool:
+        """Several integers a sample are its indicators only if the outputs have no positions."""
+        given = (targets for _, targets in self._batches if targets is not None)
+        is_plain = all(t.is_floating_point() or t.numel() == len(t) for t in given)
+        return self._fits(None) and (is_plain or ladder.pools_tokens)
 
     def _matched(self, positions: Positions | None, like: Tensor) -> RowTargets | None:
         pieces = [

@@ -54,7 +54,7 @@ def about_targets(context: Context) -> tuple[str, str] | None:
         last = list(context.ladder.feature_sets.values())[-1]
         return (
             "No layer can be paired with the targets, so alignment is left out. As for the last, "
-            f"{context.targets.why_none(last, context.averaged)}.",
+            f"{context.targets.why_none(context.ladder, last, context.averaged)}.",
             "Pass one target a sample, or one for each position of the outputs, with `target=` or "
             "in `probe=`.",
         )
@@ -79,4 +79,7 @@ def about_targets(context: Context) -> tuple[str, str] | None:
 def row_targets(context: Context) -> RowTargets | None:
     """Those of the last layer that has any."""
     rungs = reversed(context.ladder.feature_sets.values())
-    return next(filter(None, (context.targets.match(r, context.averaged) for r in rungs)), None)
+    return next(
+        filter(None, (context.targets.match(context.ladder, r, context.averaged) for r in rungs)),
+        None,
+    )

@@ -4,6 +4,7 @@ While a chunk's ops stay the same, so do its plan and its rows. No weight or fea
 each pass reads its scales afresh.
 """
 
+from collections import deque
 from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -46,6 +47,10 @@ class Known:
         return self.signature == tape.signature and all(
             tape.nodes[at].value.equal(values) for at, values in assumed
         )
+
+
+#: A plan follows from its signature, so repeated calls of `measure` and two probes can share it.
+_RECENT: deque[Known] = deque(maxlen=4)
 
 
 class _Memory(dict[Hashable, Known]):
@@ -109,9 +114,10 @@ class Passes:
         else:
             names = tensor_names(call, self.model)
             masks = masks_of(call, names, self.probe.mask)
-            alike = (other for other in memory.values() if other.masks == masks)
-            plan = next((other.plan for other in alike if other.fits(tape)), None)
-            plan = plan or plan_of(tape, self.modules, masks)
+            alike = (other for other in (*memory.values(), *_RECENT) if other.masks == masks)
+            if (plan := next((other.plan for other in alike if other.fits(tape)), None)) is None:
+                plan = plan_of(tape, self.modules, masks)
+                _RECENT.append(Known(signature, plan, names, masks, False))
             known = memory[first] = Known(signature, plan, names, masks, not (known or is_half))
         return Pass(self.probe, tape, known, {}, first or 0)
 

@@ -106,10 +106,7 @@ def _matrix_product(node: Node) -> Dense | None:
         if 0 in varying_dims(matrix):
             return None
         matrix = matrix[0]
-    if left.varies and weight.name == "t" and matrix.ndim == 2:
-        matrix = weight.parents[0].value
-    else:
-        matrix = matrix[None] if matrix.ndim == 1 else matrix.T if left.varies else matrix
+    matrix = matrix[None] if matrix.ndim == 1 else matrix.T if left.varies else matrix
     later = source.shape[-1] if right.varies and len(source.shape) > 1 else 1
     axes = axis_of(matrix.shape[1], later), axis_of(len(matrix), later)
     beta = node.kwargs.get("beta", 1)

@@ -15,7 +15,7 @@ from nhl_lightning.reader.record.nodes import Node
 from nhl_lightning.reader.record.ops import Kind
 
 #: The values by which a mask hides a row. An argument that is "named" says so itself.
-Hides = Literal["zero", "true", "low", "high", "named"]
+Hides = Literal["zero", "true", "low", "high", "lengths", "named"]
 
 
 class Meeting(NamedTuple):
@@ -56,6 +56,8 @@ def _in_the_pass(
         if not inputs or not node.size:
             continue
         sources[node] = frozenset().union(*(sources.get(source, ()) for source in inputs))
+        if node.name == "_pack_padded_sequence" and not node.slot and len(node.args[0].shape) == 3:
+            yield _in_packing(rows, node, sources)
         if not graph.is_weighted(node):
             keeps_flags = node.kind in Kind.MOVE | Kind.POINTWISE | Kind.RESIZE
             if node.dtype == torch.bool or (keeps_flags and flags.issuperset(inputs)):
@@ -77,13 +79,6 @@ def _in_the_pass(
                 yield Meeting(mask, hides, *keys[node], own)
             elif any(i in named and named[i].is_row for i in own) or _is_pooled(rows, node):
                 yield Meeting(mask, hides, node, rows.ids[node], own)
-        if node.name == "_pad_packed_sequence" and not node.slot and not node.args[3]:
-            # Zeros stand where packing left nothing, once the samples are back in their order.
-            sorts = [user for user in graph.users[node] if user.name == "index_select"]
-            holder, lengths = [*sorts, node][0], _lengths(node)
-            yield Meeting(
-                holder, "zero", holder, rows.ids[holder], sources.get(lengths, frozenset())
-            )
 
 
 _KEEP_COLUMNS = Kind.RESHAPE | Kind.PERMUTE | Kind.POINTWISE | Kind.SOFTMAX
@@ -95,10 +90,15 @@ def _runs_along(mask: Node, columns: Tensor, rows: Tensor) -> bool:
     return any(own > 1 and keys > queries for own, keys, queries in sizes)
 
 
-def _lengths(node: Node) -> Node:
-    while node.name != "_pack_padded_sequence" and node.parents:
-        node = node.parents[node.name == "_pad_packed_sequence"]
-    return node.parents[-1] if node.parents else node
+def _in_packing(rows: Rows, node: Node, sources: Mapping[Node, frozenset[int]]) -> Meeting:
+    """Packing drops the positions beyond each length."""
+    padded, lengths, is_batch_first = node.args
+    if lengths.name == "sort" and lengths.varies:
+        # The ids of samples that are sorted by the data stay where they were.
+        lengths = lengths.parents[0]
+    ids = rows.ids[padded].amin(-1).expand(padded.shape[:-1])
+    ids = ids if is_batch_first else ids.T
+    return Meeting(lengths, "lengths", padded, ids, sources.get(lengths, frozenset()))
 
 
 def _masks_in(node: Node, flags: set[Node]) -> Iterator[tuple[Node, Hides]]:

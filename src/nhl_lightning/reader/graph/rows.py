@@ -18,6 +18,7 @@ from nhl_lightning.reader.record.nodes import Node
 from nhl_lightning.reader.record.ops import Kind
 
 _INDICES = ("index", "indices", "mask")
+_PACK = "_pack_padded_sequence"
 
 
 class Change(NamedTuple):
@@ -68,7 +69,9 @@ class Rows:
         return ids % self.samples
 
     def arguments(self, ids: Tensor) -> set[int]:
-        return set((ids % self._kinds // self.samples).unique().tolist())
+        return set(
+            (ids % self._kinds // self.samples).flatten().bincount().nonzero()[:, 0].tolist()
+        )
 
     def route(self, node: Node, goal: Node) -> tuple[Change, ...] | None:
         """The fewest changes of ids on a way by which a node's rows reach a later one."""
@@ -120,7 +123,7 @@ class Rows:
         """New ids, with the samples and arguments of these."""
         serials = counted(like.shape) + self._count
         self._count += like.numel()
-        return serials * self._kinds + like % self._kinds
+        return serials.mul_(self._kinds).add_(compact(like) % self._kinds)
 
     def _note_mixing(self, ids: Tensor, other: Tensor) -> None:
         node, graph = self._node, self.graph
@@ -263,22 +266,29 @@ class Rows:
 
     def _through_recurrence(self, node: Node, source: Node) -> Tensor:
         """A state has the row of its step's input. Packing is taken to be undone."""
-        packed = next((n for n in reversed(self.graph.before(source)) if n.kind is Kind.PACK), None)
-        if node.name == "_pad_packed_sequence" and packed and not node.slot:
-            self._taken(source)
-            ids = self.ids[packed.args[0]].amin(-1, keepdim=True)
-            ids = ids if packed.args[2] == node.args[2] else ids.transpose(0, 1)
-            if ids.ndim == len(node.shape) and ids.shape[node.args[2]] >= node.shape[node.args[2]]:
-                return ids.narrow(int(node.args[2]), 0, node.shape[node.args[2]])
-        elif node.kind is Kind.PACK or (packed and not node.slot and len(source.shape) == 2):
-            return self._taken(source).amin().view([1] * len(node.shape))
-        elif node.name.endswith("cell") or not node.slot:
-            if len(source.shape) == 3:
-                self._least(self.ids[source], [int(node.args[-1])])
+        if node.name.endswith("cell"):
             return self._merged(source, [-1])
-        elif len(node.shape) == 3:
-            return self._guessed(source, (node.shape[0], node.shape[1], 1), 1)
-        return self._guessed(source, node.shape, 0)
+        steps, is_batch_first = source, node.args[-1]
+        if node.kind is Kind.PACK or len(source.shape) == 2:
+            packs = (n for n in reversed(self.graph.before(node)) if n.name == _PACK)
+            if (pack := next(packs, None)) is None or len(pack.args[0].shape) != 3:
+                return self._guessed(source, node.shape, 0)
+            steps, _, is_batch_first = pack.args
+        ids = self.ids[steps].amin(-1, keepdim=True)
+        by_time = ids.transpose(0, 1) if is_batch_first else ids
+        first = self._least(by_time, [0])
+        if node.slot and node.kind is Kind.RECURRENT:
+            # The last states, as (layers, samples, neurons).
+            return self._fresh(first.expand(node.shape[0], -1, -1))
+        if steps is source and node.kind is Kind.RECURRENT:
+            return self._taken(source, None, ids)
+        self._taken(source)
+        if node.name != "_pad_packed_sequence" or node.slot:
+            return first.amin().view([1] * len(node.shape))
+        length = node.shape[node.args[2]]
+        beyond = first.expand(max(0, length - len(by_time)), -1, -1)
+        ids = torch.cat([by_time[:length], self._fresh(beyond)])
+        return ids.transpose(0, 1) if node.args[2] else ids
 
     def _through_unknown(self, node: Node, source: Node) -> Tensor:
         """An op is taken to leave alone the axes whose sizes it keeps."""

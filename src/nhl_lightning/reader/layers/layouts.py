@@ -134,8 +134,7 @@ class Layouts:
                 yield cover, places
 
     def _misses(self, ids: Tensor) -> Iterator[int]:
-        own = self._rows.arguments(ids)
         for index in self._masks:
             met = [self._rows.arguments(m.ids) for m, _ in self._meetings if index in m.sources]
-            if not met or not own.isdisjoint(set().union(*met)):
+            if not met or not self._rows.arguments(ids).isdisjoint(set().union(*met)):
                 yield index

@@ -179,7 +179,16 @@ class Assembly:
         tokens = max(choice.layout.positions for choice in collector.choices)
         radii, positions = self._rows(part, "radii"), collector.positions() if tokens > 1 else None
         means = collector.means() if tokens > 1 else None
-        details = site.tied, radii, site.name, site.kind, site.after.at, own, positions
+        details = (
+            site.tied,
+            radii,
+            site.name,
+            site.kind,
+            site.after.at,
+            own,
+            positions,
+            site.is_output,
+        )
         rung = Rung(before, after, site.activation, tokens, *details)
         return rung if means is None else replace(rung, means=times(means, 1 / site.gain))
 

@@ -35,7 +35,7 @@ def fold(site: WeightSite, nodes: Sequence[Node]) -> Folded:
     if site.matrix is not None:
         weight, bias, _ = recurrent_matrices(op)[site.matrix]
         rate = float(bias is not None and bias.trainable)
-        link = Link(weight.value, bias.value if bias else None, bias_lr=rate, name=site.name)
+        link = Link(weight.value[:], bias.value[:] if bias else None, bias_lr=rate, name=site.name)
         return Folded(link, LayerParameters(trace(weight), trace(bias) or ()))
     dense = as_dense(op) or as_convolution(op) or unit_readout(op, site.incoming[-1].axis)
     assert dense is not None
@@ -186,6 +186,6 @@ def _rescaled(plain: Folded, affine: _Affine) -> Folded:
 
 def _vector(values: float | Tensor, size: int, like: Tensor) -> Tensor:
     if isinstance(values, Tensor):
-        is_alike = values.shape == (size,) and values.device == like.device
-        return values if is_alike else values.to(like.device).expand(size)
+        # A view, since a forward pass may have assigned to `.data`, which the guard undoes.
+        return (values if values.device == like.device else values.to(like.device)).expand(size)
     return torch.full((size,), values, dtype=like.dtype, device=like.device)

@@ -155,6 +155,8 @@ class Sampler:
             values = self.tape.nodes[cover.at].value
             if cover.hides == "named":
                 hidden = self._padding(*cover.sources)
+            elif cover.hides == "lengths":
+                hidden = counted(cover.shape[1:]) >= values.cpu()[:, None]
             elif cover.hides in ("low", "high"):
                 hidden = values <= -_HIDING if cover.hides == "low" else values >= _HIDING
             else:
