@@ -17,17 +17,14 @@ from tests import hooks, networks, oracle
 N = 8
 #: Each config takes those that it has.
 SIZES = dict.fromkeys(
-    "hidden_size d_model n_embd embedding_size vocab_size num_labels projection_dim".split(), N
+    ["hidden_size", "d_model", "n_embd", "embedding_size", "vocab_size", "num_labels", "projection_dim"], N
 )
 SIZES |= dict.fromkeys(
-    "intermediate_size d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_dim n_inner "
-    "moe_intermediate_size shared_expert_intermediate_size feed_forward_size".split(),
+    ["intermediate_size", "d_ff", "ffn_dim", "encoder_ffn_dim", "decoder_ffn_dim", "hidden_dim", "n_inner", "moe_intermediate_size", "shared_expert_intermediate_size", "feed_forward_size"],
     2 * N,
 )
 SIZES |= dict.fromkeys(
-    "num_hidden_layers num_layers num_decoder_layers encoder_layers decoder_layers "
-    "num_attention_heads num_heads encoder_attention_heads decoder_attention_heads "
-    "num_key_value_heads num_experts_per_tok".split(),
+    ["num_hidden_layers", "num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers", "num_attention_heads", "num_heads", "encoder_attention_heads", "decoder_attention_heads", "num_key_value_heads", "num_experts_per_tok"],
     2,
 )
 SIZES |= {"head_dim": 4, "d_kv": 4, "num_experts": 4, "num_local_experts": 4, "rotary_dim": 2}
@@ -118,17 +115,17 @@ SETUPS = {
     "DINOv2": image("Dinov2ForImageClassification", **PATCHES),
     "Swin": image(
         "SwinForImageClassification",
-        **{"image_size": 8, "patch_size": 1, "embed_dim": N, "window_size": 2},
-        **{"depths": [2, 1], "num_heads": [2, 2]},
+        image_size=8, patch_size=1, embed_dim=N, window_size=2,
+        depths=[2, 1], num_heads=[2, 2],
     ),
     "ConvNeXt": image("ConvNextForImageClassification", **STAGES, patch_size=2),
     "ResNet": image("ResNetForImageClassification", **STAGES, layer_type="basic"),
     "SegFormer": image(
         "SegformerForSemanticSegmentation",
         "pixels",
-        **{"num_encoder_blocks": 2, "sr_ratios": [2, 1], "patch_sizes": [3, 3], "strides": [1, 2]},
-        **{"num_attention_heads": [2, 2], "mlp_ratios": [2, 2], "decoder_hidden_size": N},
-        **{"hidden_sizes": [8, 8], "depths": [1, 1]},
+        num_encoder_blocks=2, sr_ratios=[2, 1], patch_sizes=[3, 3], strides=[1, 2],
+        num_attention_heads=[2, 2], mlp_ratios=[2, 2], decoder_hidden_size=N,
+        hidden_sizes=[8, 8], depths=[1, 1],
     ),
     "CLIP": Setup(
         "CLIPModel",

@@ -285,7 +285,7 @@ def test_layers_that_a_function_closes_over_are_named_by_its_variables():
 
 def test_the_manuals_example_runs_and_its_assertions_hold():
     text = (Path(__file__).parents[2] / "docs" / "layers.md").read_text(encoding="utf-8")
-    (code,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    code, *_ = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     exec(code, names := {})
     stream = names["model"].blocks(names["model"].embed(names["ids"])) * names["mask"][..., None]
     means = stream.sum(1) / names["mask"].sum(1, keepdim=True)

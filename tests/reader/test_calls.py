@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from nhl_lightning import LadderError, measure, read_ladder
-from nhl_lightning.reader.read import read
+from nhl_lightning.reader import read
 from tests import hooks, oracle
 from tests.hooks import Layout
 from tests.networks import Net, Residual

@@ -12,8 +12,7 @@ from nhl_lightning.quantities.baseline import Baseline
 from nhl_lightning.quantities.context import Context
 from nhl_lightning.quantities.measure import compute
 from nhl_lightning.quantities.targets import Targets
-from nhl_lightning.reader.read import read
-from nhl_lightning.reader.values.checks import settle
+from nhl_lightning.reader import read, settle
 from tests import hooks, networks, oracle
 from tests.hooks import Layout
 from tests.networks import Attention, Block, ImageBlock, Net, Residual, Text

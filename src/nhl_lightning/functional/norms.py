@@ -59,11 +59,11 @@ def power_mean(radii: Tensor, bias: Tensor | None, p: float, factor: float = 1.0
         return torch.mul(torch.linalg.vector_norm(terms), factor / len(radii) ** 0.5)
     largest = terms.abs().amax()
     if math.isinf(p):
-        return largest * factor
+        return torch.mul(largest, factor)
     # Dividing by the largest term keeps high powers in range.
     unit = largest.detach().clamp_min(torch.finfo(terms.dtype).tiny)
     norm: Tensor = torch.linalg.vector_norm(terms / unit, p) * unit
-    return norm * (factor / len(radii) ** (1 / p))
+    return torch.mul(norm, factor / len(radii) ** (1 / p))
 
 
 def _check_shapes(weights: list[Tensor], biases: list[Tensor | None]) -> None:

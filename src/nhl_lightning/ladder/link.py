@@ -54,6 +54,11 @@ class Link:
         scaled = times(widened(self.matrix[outputs]) * self.scale, self.column_scale)
         return scaled if self.row_scale is None else scaled * self.row_scale[outputs, None]
 
+    def copied(self) -> "Link":
+        """A link that no longer follows the model."""
+        bias = None if self.bias is None else self.bias.detach().clone()
+        return Link(self.weight.detach(), bias, bias_lr=self.bias_lr, name=self.name)
+
     def to(self, device: torch.device) -> "Link":
         if self.matrix.device == device:
             return self

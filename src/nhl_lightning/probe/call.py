@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property, reduce
 from itertools import islice, product
@@ -109,7 +109,7 @@ class Call:
             is_turned = rows != samples or (self.turns_outputs if like_outputs else first)
             return targets.transpose(0, 1) if is_turned else targets
         if self.turns_outputs and rows > samples and not rows % samples:
-            return targets.unflatten(0, (-1, samples)).transpose(0, 1)
+            return torch.unflatten(targets, 0, (-1, samples)).transpose(0, 1)
         return targets
 
     def possible_axes(self) -> list[tuple[int | None, ...]]:
@@ -246,6 +246,15 @@ def parameter_names(model: Model) -> list[str]:
     except (TypeError, ValueError):
         return []
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def tensors_in(returned: object, reach: int = 4) -> Iterator[Tensor]:
+    if isinstance(returned, Tensor):
+        yield returned
+    elif reach:
+        fields = returned if isinstance(returned, Mapping) else getattr(returned, "__dict__", {})
+        for item in returned if isinstance(returned, list | tuple) else fields.values():
+            yield from tensors_in(item, reach - 1)
 
 
 def opened(nested: Any) -> Any:

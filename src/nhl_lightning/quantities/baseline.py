@@ -12,7 +12,6 @@ from nhl_lightning.ladder import Ladder, Link, WeightLayer
 from nhl_lightning.ladder.ladder import Layer
 from nhl_lightning.quantities.request import Request
 from nhl_lightning.quantities.tangent import tangent_of, why_no_tangent
-from nhl_lightning.reader import copied
 
 
 @dataclass
@@ -38,7 +37,7 @@ class Baseline:
         }
         has_tangent = request.wants("tangent") and not why_no_tangent(ladder)
         weights = {
-            part: WeightLayer(copied(layer.link), layer.role, layer.inputs)
+            part: WeightLayer(layer.link.copied(), layer.role, layer.inputs)
             for part, layer in ladder.weight_layers.items()
             if request.wants("update") and layer.inputs is not None
             if request.chooses(part, layer.link.name)

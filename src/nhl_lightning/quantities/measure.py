@@ -19,7 +19,7 @@ from nhl_lightning.quantities.context import Context, NotApplicableError
 from nhl_lightning.quantities.request import Layers, Request
 from nhl_lightning.quantities.table import TABLE
 from nhl_lightning.quantities.targets import Targets, unlabelled
-from nhl_lightning.quantities.undefined import about_targets, about_values
+from nhl_lightning.quantities.undefined import about_targets, doubts
 from nhl_lightning.reader import Check, read, settle
 
 
@@ -152,7 +152,7 @@ def _warn_of_nan(context: Context, scalars: Scalars) -> None:
     numbers = dict(zip(scalars.values, settle([], [*scalars.values.values()]).numbers, strict=True))
     if not (tags := [f"`nhl_{tag}`" for tag, number in numbers.items() if math.isnan(number)]):
         return
-    causes = list(about_values(context, numbers).values())
+    causes = list(doubts(context, numbers).values())
     if context.targets and context.request.wants_targets:
         causes += (about_targets(context) or ())[:1]
     others = f" and {len(tags) - 1} more are" if len(tags) > 1 else " is"

@@ -15,7 +15,7 @@ _LOPSIDED = 0.98
 _PRODUCTS = ("complexity/upper", "complexity/log10_upper", "bracket/balanced", "rkhs_norm/product")
 
 
-def about_values(
+def doubts(
     context: Context,
     numbers: Mapping[str, float],
     when: str = "",

@@ -20,7 +20,8 @@ from nhl_lightning.rates.layers import (
 from nhl_lightning.rates.layout import plain_roles
 from nhl_lightning.rates.optimizers import BUILT_FOR, BUILT_LR, NO_DECAY
 from nhl_lightning.rates.rules import Role
-from nhl_lightning.reader import Reading, ScaledParameter, read_uses
+from nhl_lightning.rates.uses import read_uses
+from nhl_lightning.reader import Reading, ScaledParameter
 
 
 def mean_field_param_groups(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from nhl_lightning.probe.modules import Model, Modules, is_matrix
 from nhl_lightning.rates.layers import few_samples, read_layers
 from nhl_lightning.rates.rules import Role
-from nhl_lightning.reader import Product, Uses, read_uses
+from nhl_lightning.rates.uses import Product, Uses, read_uses
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from nhl_lightning.rates.counterparts import Counterpart, counterparts
 from nhl_lightning.rates.layout import Layout
 from nhl_lightning.rates.optimizers import adjustment
 from nhl_lightning.rates.rules import Role
-from nhl_lightning.reader import Term
+from nhl_lightning.rates.uses import Term
 
 Roles = dict[Tensor, Role]
 

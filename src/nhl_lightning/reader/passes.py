@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nhl_lightning.ladder.checks import Check
 from nhl_lightning.probe.call import Call
 from nhl_lightning.probe.masks import Mask, masks_of, tensor_names
 from nhl_lightning.probe.modules import Model, Modules
@@ -22,7 +23,6 @@ from nhl_lightning.reader.layers.plan import Layout, Plan, Signal
 from nhl_lightning.reader.record.nodes import HALF, ancestors, evaluate, widen
 from nhl_lightning.reader.record.tape import Needs, Tape, record
 from nhl_lightning.reader.values.assembly import Extras, Key
-from nhl_lightning.reader.values.checks import Check
 from nhl_lightning.reader.values.sampling import Choice, Sampler, Taken
 
 
@@ -43,10 +43,8 @@ class Known:
     checks: list[Check] | None = None
 
     def fits(self, tape: Tape) -> bool:
-        assumed = self.plan.assumed.items()
-        return self.signature == tape.signature and all(
-            tape.nodes[at].value.equal(values) for at, values in assumed
-        )
+        alike = (tape.nodes[at].value.equal(values) for at, values in self.plan.assumed.items())
+        return self.signature == tape.signature and all(alike)
 
 
 #: A plan follows from its signature, so repeated calls of `measure` and two probes can share it.

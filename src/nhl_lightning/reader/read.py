@@ -1,38 +1,32 @@
 """Module and probe in, checked `Ladder` out: record a tape, plan its layers, take their values."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nhl_lightning._compat.modules import is_sharded
-from nhl_lightning.ladder import Ladder, LadderError, Link
+from nhl_lightning.ladder import Ladder, Link
+from nhl_lightning.ladder.checks import Check, settle
+from nhl_lightning.ladder.parameters import LayerParameters
 from nhl_lightning.probe.call import Call
-from nhl_lightning.probe.guard import undisturbed
+from nhl_lightning.probe.guarded import guarded
 from nhl_lightning.probe.modules import Model, Modules
 from nhl_lightning.probe.probe import Batch, as_probe
 from nhl_lightning.reader.graph.graph import Graph
 from nhl_lightning.reader.graph.rows import Rows
-from nhl_lightning.reader.graph.stored import LayerParameters, embeddings
+from nhl_lightning.reader.graph.stored import embeddings
 from nhl_lightning.reader.layers.find import outputs_of
 from nhl_lightning.reader.layers.layouts import Layouts
-from nhl_lightning.reader.layers.plan import dependent_rows
+from nhl_lightning.reader.layers.plan import dependent
 from nhl_lightning.reader.passes import Pass, Passes
+from nhl_lightning.reader.record.nodes import Node, ancestors
 from nhl_lightning.reader.record.tape import record
 from nhl_lightning.reader.values.assembly import Assembly, Extras
-from nhl_lightning.reader.values.checks import (
-    Check,
-    check_inputs,
-    check_layers,
-    check_samples,
-    settle,
-    trial_samples,
-)
-from nhl_lightning.reader.values.links import Folded, fold
+from nhl_lightning.reader.values.checks import check_inputs, check_layers, check_samples, few_of
+from nhl_lightning.reader.values.links import Links, fold
 from nhl_lightning.reader.values.replay import extend_chain
 
 #: What a model raises when it is given rows that it cannot take.
@@ -56,11 +50,11 @@ class Reading:
     #: The probe's call, or its first chunk, as the model lays it out.
     call: Call
     #: What is uncertain about the numbers, by kind.
-    doubts: dict[str, str] = field(default_factory=dict)
+    doubts: dict[str, str]
     #: Whether the links and the samples' independence were checked on this very pass.
-    verified: bool = True
+    verified: bool
     #: Whether it has recurrent layers or masks of its own, which format 2 holds other rows for.
-    is_revised: bool = False
+    is_revised: bool
 
 
 def read_ladder(module: Model, inputs: Any, *, mask: str | None = None) -> Ladder:
@@ -86,15 +80,9 @@ def read_ladder(module: Model, inputs: Any, *, mask: str | None = None) -> Ladde
             notes=(*ladder.notes, *reading.doubts.values()),
             probe=ladder.probe.clone(),
             arguments=tuple(tensor.clone() for tensor in ladder.arguments),
-            links=tuple(map(copied, ladder.links)),
-            named_weights={part: replace(w, link=copied(w.link)) for part, w in named},
+            links=tuple(map(Link.copied, ladder.links)),
+            named_weights={part: replace(w, link=w.link.copied()) for part, w in named},
         )
-
-
-def copied(link: Link) -> Link:
-    """A link that no longer follows the model."""
-    bias = None if link.bias is None else link.bias.detach().clone()
-    return Link(link.weight.detach(), bias, bias_lr=link.bias_lr, name=link.name)
 
 
 def read(
@@ -129,11 +117,8 @@ def _read(passes: Passes, finds_samples: bool) -> Reading:
     call = max(chunks, key=lambda chunk: (chunk.samples > 1, chunk.bytes))
     one = passes.run(call, chunks.pop(call))
     plan, tape = one.plan, one.tape
-    if (
-        finds_samples
-        and plan.mixes
-        and (found := _laid_out(passes.model, modules, call)).axes != call.axes
-    ):
+    found = _laid_out(passes.model, modules, call) if finds_samples and plan.mixes else call
+    if found.axes != call.axes:
         return _read(replace(passes, probe=replace(probe, batches=(Batch(found),))), False)
 
     links = _links(passes, one)
@@ -162,20 +147,18 @@ def _read(passes: Passes, finds_samples: bool) -> Reading:
     idle = dict.fromkeys(modules.idle_layers(set(used), passes.trained), _IDLE)
     ladder = assembly.ladder(whole, outputs, idle)
     parameters = {part: folded.parameters for part, folded in links.items()}
-    doubts |= assembly.doubts
-    whole = replace(whole, turns_outputs=plan.turns_outputs)
-    return Reading(
-        ladder, checks, parameters, used, tables, whole, doubts, verified, assembly.is_revised
-    )
+    whole, doubts = replace(whole, turns_outputs=plan.turns_outputs), doubts | assembly.doubts
+    is_revised = assembly.is_revised
+    return Reading(ladder, checks, parameters, used, tables, whole, doubts, verified, is_revised)
 
 
-def _links(passes: Passes, one: Pass) -> dict[str, Folded]:
+def _links(passes: Passes, one: Pass) -> Links:
     with torch.set_grad_enabled(passes.differentiable):
         return {part: fold(site, one.tape.nodes) for part, site in one.plan.weights.items()}
 
 
 def _checked(
-    passes: Passes, one: Pass, links: Mapping[str, Folded] | None = None, alone: Call | None = None
+    passes: Passes, one: Pass, links: Links | None = None, alone: Call | None = None
 ) -> tuple[list[Check], bool]:
     """A pass's checks, and whether they are its own. A few samples of `alone` are run again."""
     known, plan, tape = one.known, one.plan, one.tape
@@ -184,17 +167,23 @@ def _checked(
         return list(known.checks), False
     checks: list[Check] = []
     if alone is not None and not plan.is_independent:
-        few = alone[trial_samples(alone.samples)]
+        few = alone[few_of(alone.samples)]
         try:
             trial = passes.run(few, None)
         except torch.OutOfMemoryError:
             raise
         except _REFUSALS as error:
-            raise dependent_rows(f" ({few.samples} samples alone gave: {error})") from error
+            raise dependent(f" ({few.samples} samples alone gave: {error})") from error
         checks += check_samples(plan, tape, trial.plan, trial.tape)
     checks += check_inputs(plan, tape)
     known.checks = checks + check_layers(plan, tape.nodes, links or _links(passes, one))
     return list(known.checks), True
+
+
+def ops_of(model: Model, call: Call) -> list[Node]:
+    """Every node that the outputs depend on, from one pass that leaves the model as it was."""
+    with guarded(model, call) as modules:
+        return ancestors(record(model, call, modules).outputs)
 
 
 def laid_out(
@@ -224,19 +213,3 @@ def _laid_out(model: Model, modules: Modules, call: Call, most: int = _FEW_SAMPL
         except _REFUSALS:
             continue
     return call
-
-
-@contextmanager
-def guarded(model: Model, call: Call, around: Sequence[nn.Module] = ()) -> Iterator[Modules]:
-    """The model's modules, ready to be recorded, and as they were afterwards."""
-    if not callable(model):
-        raise TypeError(f"`module` is a {type(model).__name__}. Pass a module or a function.")
-    modules = Modules(model)
-    if modules.has_lazy_layers:
-        raise LadderError("The model has lazy layers with no weights yet. Call it once first.")
-    if any(map(is_sharded, modules.all)):
-        raise LadderError("The model is sharded. Read it before sharding, or use NHLMonitor.")
-    devices = {tensor.device for tensor in (*modules.tensors, *call.tensors)}
-    with undisturbed(list(dict.fromkeys([*modules.all, *around])), devices):
-        modules.stop_observers()
-        yield modules

@@ -1,7 +1,7 @@
 """Give the notices about numbers that are absent, undefined or misleading."""
 
 from nhl_lightning.quantities.context import Context
-from nhl_lightning.quantities.undefined import about_targets, about_values
+from nhl_lightning.quantities.undefined import about_targets, doubts
 from nhl_lightning.results.markdown import literal
 from nhl_lightning.results.notices import Notices
 from nhl_lightning.tracker.measurement import Measurement
@@ -9,7 +9,7 @@ from nhl_lightning.tracker.measurement import Measurement
 
 def explain_undefined(notices: Notices, now: Measurement, step: int) -> None:
     if "diverged" not in notices:
-        notices.give_all(about_values(now.context, now.numbers, f" at step {step}", literal))
+        notices.give_all(doubts(now.context, now.numbers, f" at step {step}", literal))
 
 
 def explain_targets(notices: Notices, context: Context) -> None:

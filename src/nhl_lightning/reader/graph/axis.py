@@ -38,11 +38,8 @@ def axis_over(shape: Sequence[int], dims: Sequence[int]) -> Axis | None:
 
 def dims_of(shape: Sequence[int], axis: Axis) -> list[int] | None:
     """The dimensions that make up an axis, if it starts and ends with one."""
-    dims = [
-        dim
-        for dim, size in enumerate(shape)
-        if size > 1 and axis.later <= math.prod(shape[dim + 1 :]) < axis.later * axis.width
-    ]
+    inside = range(axis.later, axis.later * axis.width)
+    dims = [d for d, size in enumerate(shape) if size > 1 and math.prod(shape[d + 1 :]) in inside]
     return dims if axis_over(shape, dims) == axis else None
 
 

@@ -7,15 +7,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from nhl_lightning.reader.graph.axis import (
-    Axis,
-    acted_on,
-    axis_of,
-    axis_over,
-    permutation,
-    varying_dims,
-)
-from nhl_lightning.reader.graph.stored import Scale, scalar_step, unscaled
+from nhl_lightning.ladder.parameters import Scale
+from nhl_lightning.reader.graph import axis as axes
+from nhl_lightning.reader.graph.axis import Axis, axis_of, axis_over, varying_dims
+from nhl_lightning.reader.graph.stored import scalar_step, unscaled
 from nhl_lightning.reader.record.nodes import Node
 from nhl_lightning.reader.record.ops import Kind, Op
 
@@ -69,6 +64,13 @@ def as_convolution(op: Node) -> Dense | None:
     return Dense(op, source, weight, matrix, next(sides), next(sides), bias=bias)
 
 
+def as_weight_layer(op: Node, axis: Axis) -> Dense:
+    """For an op that is known to be one, and whose input has this axis."""
+    dense = as_dense(op) or as_convolution(op) or unit_readout(op, axis)
+    assert dense is not None
+    return dense
+
+
 def recurrent_matrices(op: Node) -> list[tuple[Node, Node | None, bool]]:
     """Each matrix of a recurrent call, with its bias and whether it reads the call's input."""
     at = next((i for i, arg in enumerate(op.args) if i > 1 and isinstance(arg, list)), 0)
@@ -89,7 +91,7 @@ def unit_readout(node: Node, axis: Axis) -> Dense | None:
     if node.name not in ("mean", "sum"):
         return None
     source = node.parents[0]
-    if axis_over(source.shape, acted_on(node)) != axis:
+    if axis_over(source.shape, axes.acted_on(node)) != axis:
         return None
     scale = 1 / axis.width if node.name == "mean" else 1.0
     ones = torch.ones(1, axis.width, dtype=node.dtype, device=node.device)
@@ -108,22 +110,18 @@ def _matrix_product(node: Node) -> Dense | None:
         matrix = matrix[0]
     matrix = matrix[None] if matrix.ndim == 1 else matrix.T if left.varies else matrix
     later = source.shape[-1] if right.varies and len(source.shape) > 1 else 1
-    axes = axis_of(matrix.shape[1], later), axis_of(len(matrix), later)
+    sides = axis_of(matrix.shape[1], later), axis_of(len(matrix), later)
     beta = node.kwargs.get("beta", 1)
     bias = added[0] if added and beta else None
-    return Dense(node, source, weight, matrix, *axes, node.kwargs.get("alpha", 1), bias, beta)
+    return Dense(node, source, weight, matrix, *sides, node.kwargs.get("alpha", 1), bias, beta)
 
 
 def _with_bias_column(dense: Dense) -> Dense | None:
     """[u, 1] Wᵀ, as a layer on u whose bias is a column of W."""
     joined, scale = unscaled(dense.source, permutes=False)
     width = dense.axis_in.width
-    if (
-        dense.weight is None
-        or dense.bias
-        or dense.axis_in.later > 1
-        or joined.shape[-1:] != (width,)
-    ):
+    is_last = dense.axis_in.later == 1 and joined.shape[-1:] == (width,)
+    if dense.weight is None or dense.bias or not is_last:
         return None
     varying = [parent for parent in joined.parents if parent.varies]
     if len(varying) != 1 or varying[0].shape != (*joined.shape[:-1], width - 1):
@@ -205,11 +203,11 @@ def _scaled_dense(node: Node, factor: float = 1.0, *, branched: bool = False) ->
 
 def _summed_product(node: Node) -> Dense | None:
     product = node.parents[0]
-    dims = acted_on(node)
+    dims = axes.acted_on(node)
     scale: Scale = 1 / math.prod(product.shape[d] for d in dims) if node.name == "mean" else 1.0
     while True:
         inner, factor = scalar_step(product)
-        if inner is None or inner.shape != product.shape or permutation(product):
+        if inner is None or inner.shape != product.shape or axes.permutation(product):
             break
         product, scale = inner, scale * factor
     return _broadcast(node, product, dims, scale) if product.name == "mul" else None

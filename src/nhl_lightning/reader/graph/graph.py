@@ -121,11 +121,8 @@ class Graph:
     def _label(self, node: Node, inputs: list[Node]) -> None:
         sources = {(self.root[n], self._permuted[n], n.shape) for n in inputs}
         is_pointwise = node.kind is Kind.POINTWISE and len(sources) == 1
-        if (
-            node in self.dense
-            or not (_is_affine(node) or is_pointwise)
-            or inputs[0].size < node.size
-        ):
+        follows = (_is_affine(node) or is_pointwise) and inputs[0].size == node.size
+        if node in self.dense or not follows:
             self.root[node], self._permuted[node] = node, ()
             self.axis[node] = self._root_axis(node, inputs)
             return
@@ -161,14 +158,13 @@ class Graph:
     def _infer_axes_backwards(self) -> None:
         """Axes that do not follow from the layer before a node may from the layer after it."""
         for node, inputs in reversed(self.inputs.items()):
+            is_product = node.kind is Kind.PRODUCT
             for source in (source for source in inputs if self.axis[source] is None):
                 if node in self.dense:
                     self.axis[source] = self.dense[node].axis_in
                 elif node.kind is Kind.CONVOLUTION:
                     self.axis[source] = axis_of(source.shape[1], math.prod(source.shape[2:]))
-                elif node in self.affine or (
-                    source.shape == node.shape and node.kind is not Kind.PRODUCT
-                ):
+                elif node in self.affine or (source.shape == node.shape and not is_product):
                     self.axis[source] = axes.backward(node, self.axis[node])
 
     def _connect(self, node: Node, inputs: list[Node]) -> None:

@@ -1,7 +1,8 @@
 """Find where a model hides some of its rows from the others, which is what makes them padding."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -18,13 +19,14 @@ from nhl_lightning.reader.record.ops import Kind
 Hides = Literal["zero", "true", "low", "high", "lengths", "named"]
 
 
-class Meeting(NamedTuple):
-    """A mask, and the rows that it is laid over."""
+@dataclass(frozen=True, eq=False)
+class Meeting:
+    """A mask, and the rows that it is laid over. Nodes are given by their orders."""
 
-    mask: Node
+    mask: int
     hides: Hides
     #: The node that holds the rows, and their ids as they lie against the mask.
-    holder: Node
+    holder: int
     ids: Tensor
     #: The arguments that the mask comes from.
     sources: frozenset[int]
@@ -35,12 +37,8 @@ def meetings(rows: Rows, arguments: Sequence[Node], named: Mapping[int, Mask]) -
     found = list(_in_the_pass(rows, arguments, named))
     chosen = {index for index, mask in named.items() if mask.is_chosen}
     found = [meeting for meeting in found if not chosen or meeting.sources & chosen]
-    return found + [
-        meeting
-        for index, mask in named.items()
-        if mask.is_row
-        for meeting in _with_arguments(rows, arguments, index, found)
-    ]
+    listed = [index for index, mask in named.items() if mask.is_row]
+    return found + [m for index in listed for m in _with_arguments(rows, arguments, index, found)]
 
 
 def _in_the_pass(
@@ -51,7 +49,7 @@ def _in_the_pass(
     #: What could be a mask: an argument or a comparison, moved or changed value by value.
     flags = set(arguments)
     #: For attention's scores: the keys, and the ids of the columns.
-    keys: dict[Node, tuple[Node, Tensor]] = {}
+    keys: dict[Node, tuple[int, Tensor]] = {}
     for node, inputs in graph.inputs.items():
         if not inputs or not node.size:
             continue
@@ -65,20 +63,17 @@ def _in_the_pass(
             continue
         scores = next((source for source in inputs if source in keys), None)
         if node.name in ("baddbmm", "bmm") and all(p in inputs for p in node.parents[-2:]):
-            keys[node] = node.parents[-1], rows.ids[node.parents[-1]].amin(-2, keepdim=True)
+            keys[node] = node.parents[-1].order, rows.ids[node.parents[-1]].amin(-2, keepdim=True)
         elif scores and scores.size == node.size and node.kind in _KEEP_COLUMNS:
             holder, ids = keys[scores]
-            order = permutation(node)
-            keys[node] = (
-                holder,
-                ids.permute(order) if order else reshaped(ids, scores.shape, node.shape),
-            )
+            order, shapes = permutation(node), (scores.shape, node.shape)
+            keys[node] = holder, ids.permute(order) if order else reshaped(ids, *shapes)
         for mask, hides in _masks_in(node, flags):
             own = sources[mask].intersection(named) or sources[mask]
             if node in keys and _runs_along(mask, keys[node][1], rows.ids[node]):
-                yield Meeting(mask, hides, *keys[node], own)
+                yield Meeting(mask.order, hides, *keys[node], own)
             elif any(i in named and named[i].is_row for i in own) or _is_pooled(rows, node):
-                yield Meeting(mask, hides, node, rows.ids[node], own)
+                yield Meeting(mask.order, hides, node.order, rows.ids[node], own)
 
 
 _KEEP_COLUMNS = Kind.RESHAPE | Kind.PERMUTE | Kind.POINTWISE | Kind.SOFTMAX
@@ -98,7 +93,7 @@ def _in_packing(rows: Rows, node: Node, sources: Mapping[Node, frozenset[int]]) 
         lengths = lengths.parents[0]
     ids = rows.ids[padded].amin(-1).expand(padded.shape[:-1])
     ids = ids if is_batch_first else ids.T
-    return Meeting(lengths, "lengths", padded, ids, sources.get(lengths, frozenset()))
+    return Meeting(lengths.order, "lengths", padded.order, ids, sources.get(lengths, frozenset()))
 
 
 def _masks_in(node: Node, flags: set[Node]) -> Iterator[tuple[Node, Hides]]:
@@ -140,4 +135,4 @@ def _with_arguments(
         if length in argument.shape[1:] and (place in partners or not met) and place != index:
             ids = rows.ids[argument].movedim(argument.shape.index(length, 1), 1)
             ids = ids.reshape(len(ids), length, -1).permute(2, 0, 1)
-            yield Meeting(mask, "named", argument, ids, frozenset([index]))
+            yield Meeting(mask.order, "named", argument.order, ids, frozenset([index]))

@@ -5,7 +5,7 @@ is of its features, has the least of their ids.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,11 +21,9 @@ _INDICES = ("index", "indices", "mask")
 _PACK = "_pack_padded_sequence"
 
 
-class Change(NamedTuple):
-    """The ids of an input, and those that its elements have in an op's result."""
-
-    before: Tensor
-    after: Tensor
+#: The ids of an input, and those that its elements have in an op's result.
+Change = tuple[Tensor, Tensor]
+Route = tuple[Change, ...]
 
 
 class Rows:
@@ -44,7 +42,7 @@ class Rows:
         self._edges: dict[Node, dict[Node, Change | None]] = {}
         self._since: dict[Node, int] = {}
         self._depth = dict.fromkeys(arguments, 0)
-        self._routes: dict[Node, dict[Node, tuple[Change, ...]]] = {}
+        self._routes: dict[Node, dict[Node, Route]] = {}
         # Each grid of pixels, with all grids of its origin by size, and whether it was resized.
         self._grids: list[tuple[Tensor, dict[torch.Size, Tensor], bool]] = []
         for index, node in enumerate(arguments):
@@ -69,11 +67,9 @@ class Rows:
         return ids % self.samples
 
     def arguments(self, ids: Tensor) -> set[int]:
-        return set(
-            (ids % self._kinds // self.samples).flatten().bincount().nonzero()[:, 0].tolist()
-        )
+        return set((ids % self._kinds // self.samples).unique().tolist())
 
-    def route(self, node: Node, goal: Node) -> tuple[Change, ...] | None:
+    def route(self, node: Node, goal: Node) -> Route | None:
         """The fewest changes of ids on a way by which a node's rows reach a later one."""
         if goal not in self._routes:
             routes = self._routes.setdefault(goal, {goal: ()})
@@ -116,7 +112,7 @@ class Rows:
         """Note that an input's rows go on in the present node, with the ids `after` if given."""
         ids = self.ids[source] if before is None else before
         is_same = after is None or (after.shape == ids.shape and after.equal(ids))
-        self._edges[self._node][source] = None if is_same else Change(ids, after)
+        self._edges[self._node][source] = None if is_same else (ids, after)
         return ids if after is None else after
 
     def _fresh(self, like: Tensor) -> Tensor:
@@ -197,20 +193,20 @@ class Rows:
 
     def _moved(self, node: Node) -> Tensor | None:
         """Run the op itself on the ids. None if it also computes, or goes by the data."""
-        named = zip(node.op.arguments, node.args, strict=False)
-        given = [arg for name, arg in named if name in _INDICES]
-        indices = {n for arg in given for n in (arg if isinstance(arg, list) else [arg]) if n}
-        indices = {index for index in indices if isinstance(index, Node)}
+        given = [node.argument(name) for name in _INDICES]
+        listed = [item for arg in given for item in (arg if isinstance(arg, list) else [arg])]
+        indices = {index for index in listed if isinstance(index, Node)}
         data = [n for n in node.parents if n not in indices and n.varies and n.size]
         by_data = [index for index in indices if index.varies]
         adds = node.name.endswith(("add", "reduce")) or node.argument("accumulate")
-        if not data or (
-            node.kind is Kind.SCATTER and (by_data or adds or node.parents[-1] not in data)
-        ):
+        is_plain = not (by_data or adds) and node.parents[-1] in data
+        if not data or (node.kind is Kind.SCATTER and not is_plain):
             return None
         if by_data and node.name == "index_select" and node.shape == data[0].shape:
-            # One list that sorts the samples, as for packing. The run of a few samples tests that.
-            return self._taken(data[0])
+            samples = compact(self.sample(self.ids[data[0]]))
+            if samples.shape[node.args[1]] == node.shape[node.args[1]] == self.samples:
+                # It sorts the samples, as for packing. The run of a few samples tests that.
+                return self._taken(data[0])
 
         def run(zeroed: bool) -> Tensor:
             def resolve(arg: Any) -> Any:
@@ -227,7 +223,8 @@ class Rows:
         ids = run(False)
         if by_data and not (ids.shape == (other := run(True)).shape and ids.equal(other)):
             self._since[node] = node.order
-            return self._fresh(ids) if ids.numel() and self._is_in_order(ids) else None
+            keeps_samples = compact(self.sample(ids)).equal(compact(self.sample(other)))
+            return self._fresh(ids) if keeps_samples else None
         self.indices |= indices.difference(by_data)
         known, *_ = map(self._taken, data)
         keeps_order = node.kind in Kind.PERMUTE | Kind.SPREAD or node.name in ("select", "unbind")
@@ -235,11 +232,6 @@ class Rows:
             return ids
         self._since[node] = node.order
         return self._regridded(node, known, self._filled(ids))
-
-    def _is_in_order(self, ids: Tensor) -> bool:
-        """Whether every sample has as many of these ids, so that other data would give the same."""
-        counts = self.sample(ids).flatten().bincount(minlength=self.samples)
-        return bool((counts == counts[0]).all()) and self._node not in self.graph.routed
 
     def _filled(self, ids: Tensor) -> Tensor:
         """A constant row, such as a class token, gets a new id and the sample of its neighbours."""
@@ -301,12 +293,11 @@ class Rows:
                 return self._taken(source)
             if node.kind is Kind.RESIZE:
                 return self._resized(node, source, self._taken(source), changed[0])
-        same = next((d for d, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), None)
-        same = min(len(old), len(new)) if same is None else same
+        same = max(d for d in range(min(len(old), len(new)) + 1) if old[:d] == new[:d])
         if ids.shape[same:].numel() == 1 and node.kind is not Kind.GATHER:
             return self._taken(source).view([*ids.shape[:same], *[1] * (len(new) - same)])
         samples = compact(self.sample(ids)).shape
-        dim = next((dim for dim in range(min(same, len(old))) if samples[dim] > 1), 0)
+        dim = next((dim for dim in range(same) if samples[dim] > 1), 0)
         return self._guessed(source, new, dim)
 
     def _guessed(self, source: Node, shape: Sequence[int], dim: int) -> Tensor:
@@ -319,9 +310,8 @@ class Rows:
             like = like + samples.view(-1, *[1] * (len(shape) - dim - 1))
         # The last of several axes is taken for the features.
         dims = self.graph.feature_dims(self._node) or [len(shape) - 1] * (len(shape) > dim + 1)
-        return self._fresh(
-            like.expand([1 if d in dims and d != dim else n for d, n in enumerate(shape)])
-        )
+        rows = [1 if d in dims and d != dim else size for d, size in enumerate(shape)]
+        return self._fresh(like.expand(rows))
 
     def _resized(self, node: Node, source: Node, ids: Tensor, first: int) -> Tensor:
         """Grids of one origin and one size have the same ids. `first` is their first axis."""
@@ -359,7 +349,7 @@ class Rows:
         return ids
 
 
-def carried(ids: Tensor, route: Sequence[Change]) -> Tensor:
+def carried(ids: Tensor, route: Route) -> Tensor:
     """What these ids have become at the end of a route; NONE for those that feed several rows."""
     for change in route:
         ids = translated(ids, *change)

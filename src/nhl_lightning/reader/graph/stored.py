@@ -1,40 +1,16 @@
 """Trace a constant operand back to the tensors that the model stores."""
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from nhl_lightning.ladder.parameters import Scale, ScaledParameter
 from nhl_lightning.reader.graph.axis import permutation
 from nhl_lightning.reader.record.nodes import Node, ancestors
 from nhl_lightning.reader.record.ops import Kind
 
-#: A scale that lives in a tensor stays there, so that reading it does not sync the host.
-Scale = float | Tensor
 #: With one input and as many values out as in, these keep every value in its row-major place.
 _IN_ORDER = Kind.RESHAPE | Kind.SELECT | Kind.SPREAD | Kind.JOIN
-
-
-@dataclass(frozen=True, eq=False)
-class ScaledParameter:
-    """A tensor of the model that enters a layer multiplied by `scale`."""
-
-    tensor: Tensor
-    scale: Scale
-    #: Which slice of it is used.
-    part: str = ""
-
-    def times(self, scale: Scale) -> "ScaledParameter":
-        return ScaledParameter(self.tensor, self.scale * scale, self.part)
-
-
-@dataclass(frozen=True)
-class LayerParameters:
-    """Where one link's weight and bias are stored."""
-
-    #: None where the weight is a function of its parameters, as under weight normalisation.
-    weights: tuple[ScaledParameter, ...] | None
-    biases: tuple[ScaledParameter, ...]
 
 
 def scalar_step(node: Node) -> tuple[Node | None, Scale]:
@@ -80,9 +56,7 @@ def trace(node: Node | None) -> tuple[ScaledParameter, ...] | None:
     found = None if inner is None else trace(inner)
     if found is None:
         return None
-    return tuple(
-        ScaledParameter(item.tensor, item.scale * factor, item.part + part) for item in found
-    )
+    return tuple(ScaledParameter(s.tensor, s.scale * factor, s.part + part) for s in found)
 
 
 def identity(weight: Node | None) -> Hashable:
@@ -119,10 +93,8 @@ def _operands(node: Node) -> tuple[Node | float, Node | float]:
     """The operand that is scaled, and the one that scales it."""
     first, second = node.args[:2]
     if node.name == "mul" and isinstance(first, Node) and isinstance(second, Node):
-        main, other = sorted(
-            (first, second), key=lambda n: (n.varies, n.size, n.trainable), reverse=True
-        )
-        return main, other
+        ranks = [(node.varies, node.size, node.trainable) for node in (first, second)]
+        return (second, first) if ranks[1] > ranks[0] else (first, second)
     return first, second
 
 

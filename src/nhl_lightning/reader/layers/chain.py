@@ -7,11 +7,12 @@ from itertools import pairwise
 
 import torch
 
+from nhl_lightning.ladder.parameters import Scale
 from nhl_lightning.reader.graph import axis as axes
 from nhl_lightning.reader.graph.dense import Dense, unit_readout
 from nhl_lightning.reader.graph.graph import Graph, is_per_feature
 from nhl_lightning.reader.graph.rows import Rows
-from nhl_lightning.reader.graph.stored import Scale, is_layout, scalar_step, trace
+from nhl_lightning.reader.graph.stored import is_layout, scalar_step, trace
 from nhl_lightning.reader.layers.naming import PER_NEURON, name_activation
 from nhl_lightning.reader.layers.plan import FeatureSite, Signal
 from nhl_lightning.reader.record.nodes import Node
@@ -154,9 +155,8 @@ def gives_logits(graph: Graph, readout: Node, end: Node) -> bool:
 
 def _between(rows: Rows, dense: Dense, following: Dense, last: FeatureSite | None) -> FeatureSite:
     graph, source = rows.graph, following.source
-    end = (
-        graph.origin(source) if source in graph.entry else _identity(graph, dense, following, last)
-    )
+    is_linear = source not in graph.entry
+    end = _identity(graph, dense, following, last) if is_linear else graph.origin(source)
     for node in graph.before(source, stop=dense.node):
         if axes.forward(node, graph.axis[graph.inputs[node][0]]) is None:
             raise _BrokenError(f"`{node.name}` shuffles a layer's neurons")

@@ -109,9 +109,8 @@ def _only_summarises(graph: Graph, node: Node, source: Node) -> bool:
         return graph.root[source].kind is Kind.PRODUCT and graph.root[source] not in graph.dense
     origin = graph.origin(source)
     is_square = origin.name == "pow" and graph.inputs[origin][0] not in graph.entry
-    return node.kind is Kind.REDUCTION and (
-        is_square or not set(acted_on(node)).isdisjoint(graph.feature_dims(source) or ())
-    )
+    features = set(graph.feature_dims(source) or ())
+    return node.kind is Kind.REDUCTION and (is_square or not features.isdisjoint(acted_on(node)))
 
 
 def _activation(graph: Graph, end: Node, arguments: int) -> FeatureSite | None:
@@ -224,7 +223,5 @@ def _repeat(residuals: list[Residual], names: Names) -> bool:
 
 def _whole(node: Node, axis: Axis, name: str, kind: str, own: Iterable[Node]) -> FeatureSite:
     """A feature set with no activation function of its own."""
-    signal = Signal(node.order, axis)
-    return FeatureSite(
-        signal, signal, CATALOGUE["identity"], 1.0, kind, name=name, own=_orders(own)
-    )
+    signal, same = Signal(node.order, axis), CATALOGUE["identity"]
+    return FeatureSite(signal, signal, same, kind=kind, name=name, own=_orders(own))

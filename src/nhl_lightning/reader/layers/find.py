@@ -9,23 +9,18 @@ from nhl_lightning.probe.masks import Mask
 from nhl_lightning.probe.modules import Modules, is_matrix
 from nhl_lightning.reader.graph.graph import Graph
 from nhl_lightning.reader.graph.rows import Rows
-from nhl_lightning.reader.graph.stored import identity, parameters_of, scalar_step
-from nhl_lightning.reader.layers.chain import (
-    Tail,
-    chain_of,
-    fits_fan_in,
-    gives_logits,
-    is_one,
-    without_starting_copy,
-)
+from nhl_lightning.reader.graph.stored import identity, parameters_of
+from nhl_lightning.reader.layers.chain import Tail, chain_of, gives_logits, without_starting_copy
 from nhl_lightning.reader.layers.features import feature_sites
 from nhl_lightning.reader.layers.layouts import Layouts
 from nhl_lightning.reader.layers.naming import PER_NEURON
-from nhl_lightning.reader.layers.plan import FeatureSite, Plan, WeightSite, dependent_rows, signals
-from nhl_lightning.reader.layers.weights import EMBEDDING, ROUTED, weight_sites
+from nhl_lightning.reader.layers.plan import FeatureSite, Plan, WeightSite, dependent, signals
+from nhl_lightning.reader.layers.weights import EMBEDDING, ROUTED, doubtful_scales, weight_sites
 from nhl_lightning.reader.record.nodes import Node, ancestors
 from nhl_lightning.reader.record.ops import Kind
 from nhl_lightning.reader.record.tape import Tape
+
+_REUSED = "a weight is used more than once for each sample"
 
 
 def plan_of(tape: Tape, modules: Modules, masks: Mapping[int, Mask]) -> Plan:
@@ -50,11 +45,14 @@ def plan_of(tape: Tape, modules: Modules, masks: Mapping[int, Mask]) -> Plan:
     layouts = Layouts(rows, tape.arguments, masks)
     drawn = [node.name for node in ancestors(graph.ends) if node.op.is_random]
     if drawn and chain.layers:
-        raise dependent_rows(f" (`{drawn[0]}` draws numbers)")
-    notes = [*chain.notes, *tail.notes, *_doubtful_scales(graph, features)]
+        raise dependent(f" (`{drawn[0]}` draws numbers)")
+    notes = [*chain.notes, *tail.notes, *doubtful_scales(graph, features)]
     is_tied = any(site.tied for site in features.values())
     stored = [identity(dense.weight) for dense in chain.layers]
     is_bare = bool(chain.layers) and graph.root[chain.layers[0].source].kind is Kind.LEAF
+    logits = _REUSED if is_tied else _logits(graph, weights, tail)
+    if unmeasured and logits != _REUSED:
+        logits = f"the trained weight `{next(iter(unmeasured))}` is no dense layer"
     return Plan(
         features,
         weights,
@@ -67,9 +65,7 @@ def plan_of(tape: Tape, modules: Modules, masks: Mapping[int, Mask]) -> Plan:
         turns_outputs=layouts.is_turned,
         is_independent=is_bare and not rows.mixes and not tape.branches,
         mixes=rows.mixes,
-        logits="the model is a chain"
-        if chain.layers
-        else _logits(graph, weights, unmeasured, tail, is_tied),
+        logits="the model is a chain" if chain.layers else logits,
         ends=tuple(node.order for node in (*tape.arguments, tape.outputs[0])),
         assumed={n.order: n.value.detach().clone() for n in _assumed(rows, features)},
     )
@@ -133,39 +129,11 @@ def _not_understood(graph: Graph, tape: Tape, modules: Modules) -> Iterator[tupl
             yield name, "the outputs that are measured do not depend on it"
 
 
-def _doubtful_scales(graph: Graph, features: Mapping[str, FeatureSite]) -> list[str]:
-    """In `softplus(5 * h) / 5` the factor could as well be the activation's."""
-    parts = []
-    for part, site in features.items():
-        before = graph.by_order[site.before.at]
-        (inner, factor), dense = scalar_step(before), graph.dense.get(graph.root[before])
-        is_plain = inner is None or site.activation.homogeneous or is_one(factor)
-        if dense and not is_plain and not fits_fan_in(factor, dense.axis_in.width):
-            parts.append(f"`{part}`")
-    note = (
-        f"The scale just before the activation of {', '.join(parts)} is counted as the weight "
-        "layer's, and any just after it as the next layer's. If they belong to the activation, "
-        "drift, kernel scale and group norms differ by those factors."
-    )
-    return [note] * bool(parts)
-
-
-def _logits(
-    graph: Graph,
-    weights: Mapping[str, WeightSite],
-    unmeasured: Mapping[str, str],
-    tail: Tail,
-    is_tied: bool,
-) -> int | str:
+def _logits(graph: Graph, weights: Mapping[str, WeightSite], tail: Tail) -> int | str:
     """The output before a softmax or the like, if the tangent kernel's formula holds."""
     output, sites = tail.end, list(weights.values())
-    reused = (
-        op.kind in Kind.CONVOLUTION | Kind.RECURRENT or graph.twins(op) for op in graph.weight
-    )
-    if is_tied or any(reused):
-        return "a weight is used more than once for each sample"
-    if unmeasured:
-        return f"the trained weight `{next(iter(unmeasured))}` is no dense layer"
+    if any(op.kind in Kind.CONVOLUTION | Kind.RECURRENT or graph.twins(op) for op in graph.weight):
+        return _REUSED
     if not all(graph.precedes(graph.by_order[site.op], output) for site in sites):
         return "the model returns the outputs of several readouts"
     if not output.shape or not sites:

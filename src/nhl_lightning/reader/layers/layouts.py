@@ -11,8 +11,8 @@ from nhl_lightning.ladder.ladder import Frame
 from nhl_lightning.probe.masks import Mask
 from nhl_lightning.reader.graph.ids import NONE, compact, counted, reshaped, translated
 from nhl_lightning.reader.graph.padding import Meeting, meetings
-from nhl_lightning.reader.graph.rows import Change, Rows, carried
-from nhl_lightning.reader.layers.plan import Cover, Layout, Signal, dependent_rows
+from nhl_lightning.reader.graph.rows import Route, Rows, carried
+from nhl_lightning.reader.layers.plan import Layout, Signal, dependent
 from nhl_lightning.reader.record.nodes import Node
 
 _POOLED = "the model's outputs do not list positions sample by sample"
@@ -32,9 +32,7 @@ class Layouts:
         self._rows, self._arguments, self._masks = rows, arguments, masks
         graph = rows.graph
         # Not an output that later layers read, as a decoder reads its encoder's.
-        depths = {
-            end: graph.layers_before(end) + [end] * (end in graph.weight) for end in graph.ends
-        }
+        depths = {e: [op for op in graph.weight if graph.precedes(op, e)] for e in graph.ends}
         ends = sorted(graph.ends, key=lambda end: -len(depths[end]))
         ends = [e for e in ends if depths[e] and not graph.feeds_a_layer(depths[e][-1])] or ends[:1]
         # Of a model that returns only its loss, the last layer's result stands for the outputs.
@@ -51,10 +49,7 @@ class Layouts:
         for signal in dict.fromkeys(signals.values()):
             node = self._rows.graph.by_order[signal.at]
             ids = self._rows.of(node, signal.axis)
-            goals = self._goals if len(ids) > self._rows.samples else []
-            routes = [self._rows.route(node, goal) for goal in goals]
-            # Rows that come after a mask has met them still have the ids that it met.
-            routes[1:] = [route or () for route in routes[1:]]
+            routes = self._routes(node) if len(ids) > self._rows.samples else []
             key = ids.numpy().tobytes(), *(None if r is None else tuple(map(id, r)) for r in routes)
             if key not in known:
                 known[key] = self._layout(ids, routes)
@@ -63,16 +58,17 @@ class Layouts:
         return found
 
     @cached_property
-    def _meetings(self) -> list[tuple[Meeting, Cover]]:
-        found = meetings(self._rows, self._arguments, self._masks)
-        return [(m, Cover(m.mask.order, m.hides, m.ids.shape, m.sources)) for m in found]
+    def _meetings(self) -> list[Meeting]:
+        return meetings(self._rows, self._arguments, self._masks)
 
-    @cached_property
-    def _goals(self) -> list[Node]:
-        output = self._output.node if self._output else self._rows.graph.ends[0]
-        return [output, *(meeting.holder for meeting, _ in self._meetings)]
+    def _routes(self, node: Node) -> list[Route | None]:
+        """To the output, and to each mask. Later rows still have the ids that a mask met."""
+        rows, output = self._rows, self._output
+        holders = (rows.graph.by_order.get(meeting.holder, node) for meeting in self._meetings)
+        onward = [rows.route(node, holder) or () for holder in holders]
+        return [rows.route(node, output.node) if output else None, *onward]
 
-    def _layout(self, ids: Tensor, routes: list[tuple[Change, ...] | None]) -> Layout | None:
+    def _layout(self, ids: Tensor, routes: list[Route | None]) -> Layout | None:
         samples, count = self._rows.sample(ids), self._rows.samples
         if not len(ids) or (samples.bincount(minlength=count) * count != len(ids)).any():
             return None
@@ -81,7 +77,7 @@ class Layouts:
         if layout.positions == 1:
             return layout
         ids = ids[order]
-        covers = tuple(self._covers(ids, [route or () for route in routes[1:]]))
+        covers = tuple(self._covers(ids, routes[1:]))
         frame, feeds = self._feeds(ids, routes[0])
         misses = () if covers else tuple(self._misses(ids))
         return replace(layout, frame=frame, feeds=feeds, covers=covers, misses=misses)
@@ -97,7 +93,7 @@ class Layouts:
         places, split = counted(listed.shape), [count, *[each] * (each > 1)]
         if is_interleaved := not listed.equal(places * count // len(listed)):
             if each == 1 and len(listed.unique()) == count:
-                raise dependent_rows(" (its outputs list the samples in another order)")
+                raise dependent(" (its outputs list the samples in another order)")
             if not listed.equal(places % count):
                 return None
             split.reverse()
@@ -108,9 +104,7 @@ class Layouts:
         frame = Frame(whole[:at] + whole[at + 1 :], dims)
         return _Output(node, frame, ids, at == 1) if dims and len(ids) == count else None
 
-    def _feeds(
-        self, ids: Tensor, route: tuple[Change, ...] | None
-    ) -> tuple[Frame | str, Tensor | None]:
+    def _feeds(self, ids: Tensor, route: Route | None) -> tuple[Frame | str, Tensor | None]:
         if self._output is None or route is None:
             return _POOLED if self._output is None else _UNPAIRED, None
         (_, frame, own, _), reached = self._output, carried(ids, route)
@@ -124,17 +118,15 @@ class Layouts:
                     return found, feeds
         return _UNPAIRED, None
 
-    def _covers(
-        self, ids: Tensor, routes: list[tuple[Change, ...]]
-    ) -> Iterator[tuple[Cover, Tensor]]:
-        for (meeting, cover), route in zip(self._meetings, routes, strict=True):
+    def _covers(self, ids: Tensor, routes: list[Route | None]) -> Iterator[tuple[Meeting, Tensor]]:
+        for meeting, route in zip(self._meetings, routes, strict=True):
             slots = counted(meeting.ids.shape)
-            places = translated(carried(ids, route), meeting.ids, slots, only=False)
+            places = translated(carried(ids, route or ()), meeting.ids, slots, only=False)
             if (places != NONE).any():
-                yield cover, places
+                yield meeting, places
 
     def _misses(self, ids: Tensor) -> Iterator[int]:
         for index in self._masks:
-            met = [self._rows.arguments(m.ids) for m, _ in self._meetings if index in m.sources]
+            met = [self._rows.arguments(m.ids) for m in self._meetings if index in m.sources]
             if not met or not self._rows.arguments(ids).isdisjoint(set().union(*met)):
                 yield index

@@ -69,9 +69,8 @@ def name_activation(graph: Graph, start: Node, end: Node) -> tuple[Activation, f
         return CATALOGUE["identity"], 1.0
     between = graph.before(end, stop=start)
     constants = [parent for node in between for parent in node.parents if not parent.varies]
-    if any(varying_dims(node.value) for node in constants) or any(
-        node.kind is Kind.BATCH_NORM for node in between
-    ):
+    has_norm = any(node.kind is Kind.BATCH_NORM for node in between)
+    if has_norm or any(varying_dims(node.value) for node in constants):
         return PER_NEURON, 1.0
     results = {start: _Result(0)}
 

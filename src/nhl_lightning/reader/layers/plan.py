@@ -14,12 +14,12 @@ from nhl_lightning.ladder import Activation, LadderError
 from nhl_lightning.ladder.ladder import Frame
 from nhl_lightning.ladder.link import Role
 from nhl_lightning.reader.graph.axis import Axis
-from nhl_lightning.reader.graph.padding import Hides
+from nhl_lightning.reader.graph.padding import Meeting
 
 MIXED_ROWS = "its rows depend on other samples, or cannot be told apart by sample"
 
 
-def dependent_rows(detail: str = "") -> LadderError:
+def dependent(detail: str = "") -> LadderError:
     return LadderError(
         f"The model's rows depend on each other, or are random even in eval mode{detail}. Batch "
         "statistics, a graph's edges, a batch that is split or of fixed size, and dropout that "
@@ -81,17 +81,6 @@ class WeightSite:
 
 
 @dataclass(frozen=True, eq=False)
-class Cover:
-    """A mask that is laid over some rows, which have the ids of this `shape`."""
-
-    at: int
-    hides: Hides
-    shape: tuple[int, ...]
-    #: The arguments that it comes from.
-    sources: frozenset[int]
-
-
-@dataclass(frozen=True, eq=False)
 class Layout:
     """A signal's rows as a table of samples by positions. On the host."""
 
@@ -102,8 +91,8 @@ class Layout:
     frame: Frame | str = "the layer has one row a sample"
     #: The output position that each feeds, counted sample by sample; -1 for none.
     feeds: Int[Tensor, "samples positions"] | None = None
-    #: Each mask, with the place in its `shape` of each row; -1 for a row that it does not cover.
-    covers: tuple[tuple[Cover, Tensor], ...] = ()
+    #: Each mask, with the place among its `ids` of each row; -1 for a row that it does not cover.
+    covers: tuple[tuple[Meeting, Tensor], ...] = ()
     #: The named masks that go with the argument of these rows, but do not cover them.
     misses: tuple[int, ...] = ()
 
@@ -136,10 +125,6 @@ class Plan:
     @property
     def depth(self) -> int:
         return 1 + sum(site.number is not None for site in self.features.values())
-
-    @property
-    def chain(self) -> list[WeightSite]:
-        return [site for site in self.weights.values() if site.number]
 
 
 def signals(

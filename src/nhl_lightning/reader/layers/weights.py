@@ -12,7 +12,7 @@ from nhl_lightning.reader.graph.axis import Axis
 from nhl_lightning.reader.graph.dense import Dense, as_convolution, recurrent_matrices
 from nhl_lightning.reader.graph.graph import Graph, is_per_feature
 from nhl_lightning.reader.graph.stored import parameters_of, scalar_step
-from nhl_lightning.reader.layers.chain import Chain, Tail, has_plain_bias
+from nhl_lightning.reader.layers.chain import Chain, Tail, fits_fan_in, has_plain_bias, is_one
 from nhl_lightning.reader.layers.features import Names, free_part
 from nhl_lightning.reader.layers.plan import FeatureSite, Path, Signal, WeightSite
 from nhl_lightning.reader.record.nodes import Node, in_order
@@ -40,10 +40,8 @@ def weight_sites(
     def site_of(dense: Dense, role: Role) -> WeightSite:
         op, (incoming, gain) = dense.node, _incoming(graph, dense, gains, role)
         outgoing = _outgoing(graph, dense, until.get(op))
-        is_convolution = op.kind is Kind.CONVOLUTION
-        site = WeightSite(
-            role, names.get(op, ""), op.order, incoming, outgoing, gain, is_convolution
-        )
+        site = WeightSite(role, names.get(op, ""), op.order, incoming, outgoing, gain)
+        site = replace(site, is_convolution=op.kind is Kind.CONVOLUTION)
         if tail.factor is None or outgoing[-1].at != tail.end.order:
             return site
         return replace(site, difference=(tail.factor, _along(outgoing[-1], tail.after)))
@@ -55,23 +53,35 @@ def weight_sites(
     for op in in_order(set(uses.values()) - {dense.node for dense in chain.layers}):
         dense = graph.dense.get(op) or as_convolution(op)
         if op.kind is Kind.RECURRENT:
-            sites = list(_recurrent(graph, op, names[op], modules))
+            for site in _recurrent(graph, op, names[op], modules):
+                found[free_part(site.name, found)] = site
         elif dense and op not in graph.routed and has_plain_bias(dense):
-            sites = [site_of(dense, _role(graph, op, hidden))]
-        else:
-            sites = []
-            unmeasured |= (
-                {names[op]: _why_not(graph, op, dense)} if graph.weight[op].trained else {}
-            )
-        for site in sites:
-            found[free_part(site.name, found)] = site
+            found[free_part(names[op], found)] = site_of(dense, _role(graph, op, hidden))
+        elif graph.weight[op].trained:
+            unmeasured[names[op]] = _why_not(graph, op, dense)
     for number, dense in enumerate(chain.layers, 1):
-        role: Role = (
-            "first" if number == 1 else "readout" if dense is chain.layers[-1] else "middle"
-        )
-        found[numbered_part(number)] = replace(site_of(dense, role), number=number)
+        later: Role = "readout" if dense is chain.layers[-1] else "middle"
+        site = site_of(dense, "first" if number == 1 else later)
+        found[numbered_part(number)] = replace(site, number=number)
     # An embedding may also be the readout.
     return found, {name: reason for name, reason in unmeasured.items() if name not in found}
+
+
+def doubtful_scales(graph: Graph, features: Mapping[str, FeatureSite]) -> list[str]:
+    """In `softplus(5 * h) / 5` the factor could as well be the activation's."""
+    parts = []
+    for part, site in features.items():
+        before = graph.by_order[site.before.at]
+        (inner, factor), dense = scalar_step(before), graph.dense.get(graph.root[before])
+        is_plain = inner is None or site.activation.homogeneous or is_one(factor)
+        if dense and not is_plain and not fits_fan_in(factor, dense.axis_in.width):
+            parts.append(f"`{part}`")
+    note = (
+        f"The scale just before the activation of {', '.join(parts)} is counted as the weight "
+        "layer's, and any just after it as the next layer's. If they belong to the activation, "
+        "drift, kernel scale and group norms differ by those factors."
+    )
+    return [note] * bool(parts)
 
 
 def _role(graph: Graph, op: Node, hidden: list[FeatureSite]) -> Role:
@@ -85,9 +95,8 @@ def _recurrent(graph: Graph, op: Node, name: str, modules: Modules) -> Iterator[
     earlier = set(graph.layers_before(op)).difference(graph.twins(op))
     for index, (weight, _, reads_input) in enumerate(recurrent_matrices(op)):
         own = modules.layer_name(parameters_of(weight)) or name
-        yield WeightSite(
-            "first" if reads_input and not earlier else "middle", own, op.order, matrix=index
-        )
+        role: Role = "first" if reads_input and not earlier else "middle"
+        yield WeightSite(role, own, op.order, matrix=index)
 
 
 def _why_not(graph: Graph, op: Node, dense: Dense | None) -> str:
@@ -99,14 +108,9 @@ def _why_not(graph: Graph, op: Node, dense: Dense | None) -> str:
         return EMBEDDING
     if op.dtype.is_complex:
         return "its weights are complex, and group norms are defined for real ones"
-    if any(parent.varies for parent in op.parents[2:]) and op.kind is Kind.CONVOLUTION:
-        return "its bias depends on the input"
-    if op.kind is Kind.CONVOLUTION:
+    if op.kind is Kind.CONVOLUTION and op.argument("transposed"):
         return "it is a transposed convolution in groups"
-    weight = graph.weight[op].value
-    if op.kind is Kind.REDUCTION or (
-        weight.ndim == 3 and op.kind is Kind.PRODUCT and weight.stride(0)
-    ):
+    if op.name in ("baddbmm", "bmm", "mean", "sum") and graph.weight[op].value.stride(0):
         return "it holds separate weights for each member or head"
     return f"it is used in `{op.name}`, and not as a matrix on one input"
 

@@ -189,10 +189,9 @@ def _masked_put(values: Tensor, indices: list[Any], filling: Tensor, adds: bool 
     return values.masked_fill_(mask, filling)
 
 
+_ATTENTION = aten._scaled_dot_product_attention_math
 _REWRITES: dict[Any, Callable[..., Any]] = {
-    aten._scaled_dot_product_attention_math_for_mps.default: (
-        aten._scaled_dot_product_attention_math
-    ),
+    aten._scaled_dot_product_attention_math_for_mps.default: _ATTENTION,
     aten.addcmul.default: _addcmul,
     aten.glu.default: _glu,
     aten.index_put_.default: _masked_put,

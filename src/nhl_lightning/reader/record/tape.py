@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
@@ -14,14 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from nhl_lightning._compat.dispatch import (
-    EagerDispatchMode,
-    in_backward_pass,
-    is_transformed,
-    version_restorer,
-)
+from nhl_lightning._compat import dispatch
 from nhl_lightning.ladder import LadderError
-from nhl_lightning.probe.call import Call
+from nhl_lightning.probe.call import Call, tensors_in
 from nhl_lightning.probe.modules import Model, Modules
 from nhl_lightning.reader.record import ops
 from nhl_lightning.reader.record.nodes import Node
@@ -87,10 +82,9 @@ class Tape:
         entries += [(scope.name, scope.orders, _key(scope.outputs)) for scope in self.scopes]
         for n in self.nodes:
             own = n.op, n.slot, n.shape, n.dtype, n.device, n.trainable, n.trained, n.is_gradient
-            given = _key(n.args), n.kwargs and _key([*n.kwargs.items()])
             strides = None if n.varies else _geometry(n.value)[1]
             name = None if n.stored is None else (type(n.stored), self.names.get(n.stored))
-            entries.append((own, given[0], given[1] or None, strides, name))
+            entries.append((own, _key([*n.args, *n.kwargs.items()]), strides, name))
         return tuple(entries)
 
 
@@ -135,15 +129,6 @@ def record(
     raise failure
 
 
-def tensors_in(returned: object, reach: int = 4) -> Iterator[Tensor]:
-    if isinstance(returned, Tensor):
-        yield returned
-    elif reach:
-        fields = returned if isinstance(returned, Mapping) else getattr(returned, "__dict__", {})
-        for item in returned if isinstance(returned, list | tuple) else fields.values():
-            yield from tensors_in(item, reach - 1)
-
-
 @dataclass(slots=True)
 class _Allocation:
     #: Weak, so that its memory can be freed; the address may then be another's.
@@ -162,7 +147,7 @@ class _Allocation:
         self.nodes.clear()
 
 
-class _Recorder(EagerDispatchMode):
+class _Recorder(dispatch.EagerDispatchMode):
     def __init__(
         self,
         modules: Modules,
@@ -213,7 +198,7 @@ class _Recorder(EagerDispatchMode):
         tape.scopes.append(Scope(name, range(self._entered.pop(), len(tape.nodes)), outputs))
 
     def _varying(self, returned: object) -> list[Node]:
-        nodes = [self._node_of(t) for t in tensors_in(returned) if not is_transformed(t)]
+        nodes = [self._node_of(t) for t in tensors_in(returned) if not dispatch.is_transformed(t)]
         return [node for node in nodes if node.varies and node.dtype.is_floating_point]
 
     def __torch_dispatch__(
@@ -287,7 +272,7 @@ class _Recorder(EagerDispatchMode):
             node = self._add(tensor, _CAST, parents[1:], {"dtype": tensor.dtype}, None, parents[1:])
         else:
             node = self._add(tensor, op, *origin)
-        if in_backward_pass():
+        if dispatch.in_backward_pass():
             self._mark_gradient(node)
         return node
 
@@ -361,7 +346,7 @@ class _Recorder(EagerDispatchMode):
         if allocation.foreign and not moves_no_data:
             if not tensor.is_inference():
                 # A backward pass that is still to come checks the version of what it saved.
-                self._undo.append(version_restorer(tensor))
+                self._undo.append(dispatch.version_restorer(tensor))
             self._undo += [partial(tensor.data.copy_, tensor.clone()), allocation.preserve]
 
     def _note_write(self, tensor: Tensor, node: Node) -> None:

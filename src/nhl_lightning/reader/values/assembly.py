@@ -11,9 +11,9 @@ from nhl_lightning.ladder import Ladder, Rung, WeightLayer
 from nhl_lightning.ladder.link import times
 from nhl_lightning.probe.call import Call
 from nhl_lightning.probe.probe import Probe
-from nhl_lightning.reader.layers.plan import MIXED_ROWS, Plan, Signal, dependent_rows, signals
+from nhl_lightning.reader.layers.plan import MIXED_ROWS, Plan, Signal, dependent, signals
 from nhl_lightning.reader.record.nodes import Node
-from nhl_lightning.reader.values.links import Folded
+from nhl_lightning.reader.values.links import Links
 from nhl_lightning.reader.values.replay import loop_radii, output_gradients
 from nhl_lightning.reader.values.sampling import Choice, Collector, Taken, joined, most_rows
 
@@ -50,12 +50,7 @@ class Assembly:
     """Holds no node, so that each chunk's tape can go before the next one is recorded."""
 
     def __init__(
-        self,
-        plan: Plan,
-        nodes: Sequence[Node],
-        links: Mapping[str, Folded],
-        probe: Probe,
-        extras: Extras,
+        self, plan: Plan, nodes: Sequence[Node], links: Links, probe: Probe, extras: Extras
     ) -> None:
         """From the first chunk."""
         self._plan, self._links, self._extras = plan, links, extras
@@ -71,14 +66,13 @@ class Assembly:
         self, plan: Plan, nodes: Sequence[Node], take: Callable[[Key, Signal], tuple[Choice, Taken]]
     ) -> None:
         if plan.depth != self._plan.depth:
-            raise dependent_rows(" (other samples take another path through it)")
+            raise dependent(" (other samples take another path through it)")
         self._chunks, choice = self._chunks + 1, None
         for key, signal in self._extras.signals(plan).items():
             if collector := self._collectors.get(key):
                 choice, (rows, means) = take(key, signal)
-                collector.add(
-                    choice, self._here(rows), None if means is None else self._here(means)
-                )
+                means = None if means is None else self._here(means)
+                collector.add(choice, self._here(rows), means)
         if choice is not None:
             self._add_derivatives(plan, nodes, choice.first, choice.samples)
 
@@ -122,20 +116,13 @@ class Assembly:
         rungs = {part: rung for part in plan.features if (rung := self._rung(part))}
         lost = [part for part in plan.features if part not in rungs]
         if not rungs or any(plan.features[part].number for part in lost):
-            raise dependent_rows()
+            raise dependent()
         links = {part: folded.link.to(self._device) for part, folded in self._links.items()}
         chain = [part for part, site in plan.weights.items() if site.number]
-        named = {
-            part: WeightLayer(
-                links[part],
-                site.role,
-                self._rows(part, "inputs", 1 / site.gain),
-                self._rows(part, "gradients"),
-                site.is_convolution,
-            )
-            for part, site in plan.weights.items()
-            if not site.number
-        }
+        named = {}
+        for part, site in (item for item in plan.weights.items() if not item[1].number):
+            rows = self._rows(part, "inputs", 1 / site.gain), self._rows(part, "gradients")
+            named[part] = WeightLayer(links[part], site.role, *rows, site.is_convolution)
         seen = logits = None
         if chain:
             seen = self._rows(chain[0], "inputs")
@@ -179,18 +166,10 @@ class Assembly:
         tokens = max(choice.layout.positions for choice in collector.choices)
         radii, positions = self._rows(part, "radii"), collector.positions() if tokens > 1 else None
         means = collector.means() if tokens > 1 else None
-        details = (
-            site.tied,
-            radii,
-            site.name,
-            site.kind,
-            site.after.at,
-            own,
-            positions,
-            site.is_output,
-        )
-        rung = Rung(before, after, site.activation, tokens, *details)
-        return rung if means is None else replace(rung, means=times(means, 1 / site.gain))
+        rung = Rung(before, after, site.activation, tokens, site.tied, radii, site.name, site.kind)
+        means = None if means is None else times(means, 1 / site.gain)
+        rung = replace(rung, order=site.after.at, own_weights=own, is_output=site.is_output)
+        return replace(rung, positions=positions, means=means)
 
     def _why_no_gradients(self, plan: Plan, nodes: Sequence[Node], samples: int) -> str | None:
         """Why the tangent kernel cannot be had from the gradients of the named weight layers."""

@@ -1,35 +1,23 @@
-"""Test a plan against the recorded values.
-
-The numbers of each check stay on the device until `settle`, so that all of them cost one transfer.
-"""
+"""Test a plan against the recorded values."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn.functional import linear
 
-from nhl_lightning.functional.precision import moved
 from nhl_lightning.ladder import LadderError
+from nhl_lightning.ladder.checks import Check, check_finite
 from nhl_lightning.ladder.link import times
 from nhl_lightning.probe.probe import not_finite_error
 from nhl_lightning.reader.graph.axis import Axis, permutation
 from nhl_lightning.reader.layers.naming import PER_NEURON
-from nhl_lightning.reader.layers.plan import (
-    MIXED_ROWS,
-    FeatureSite,
-    Plan,
-    WeightSite,
-    dependent_rows,
-)
+from nhl_lightning.reader.layers.plan import MIXED_ROWS, FeatureSite, Plan, WeightSite, dependent
 from nhl_lightning.reader.record.nodes import Node
 from nhl_lightning.reader.record.tape import Tape
-from nhl_lightning.reader.values.links import Folded
+from nhl_lightning.reader.values.links import Folded, Links
 from nhl_lightning.reader.values.sampling import by_sample, rows_at
 
 _ROWS, _NEURONS, _TRIAL_SAMPLES = 16, 32, 8
@@ -38,58 +26,6 @@ _TOLERANCE, _TRIAL_TOLERANCE = 1e-5, 1e-4
 _SOLVER_TOLERANCE = 5e-2
 # A kernel that takes only half precision may round otherwise on fewer rows.
 _HALF_TOLERANCE = 2e-2
-
-
-@dataclass
-class Check:
-    scalars: Sequence[Tensor]
-    #: Takes the scalars as numbers.
-    fails: Callable[..., bool]
-    error: Exception
-    #: The named part that a failure leaves out. Without one, it is raised.
-    part: str | None = None
-    #: Why the part is then left out, as a clause.
-    reason: str = "as read, it did not give the values that the model computed"
-    #: Until `settle` has set this, readings that skip their checks repeat this one.
-    has_passed: bool = False
-
-
-class Settled(NamedTuple):
-    numbers: list[float]
-    #: By part, why it must be left out.
-    failed: dict[str, str]
-
-
-def settle(checks: Sequence[Check], values: Sequence[Tensor] = ()) -> Settled:
-    """Raise the error of the first check that fails; else return the values as numbers."""
-    pending = stacked(checks, values)
-    return judged(checks, pending.tolist() if len(pending) else [])
-
-
-def stacked(checks: Sequence[Check], values: Sequence[Tensor]) -> Tensor:
-    """What `settle` moves to the host."""
-    tensors = [*(scalar for check in checks for scalar in check.scalars), *values]
-    if len({tensor.device for tensor in tensors}) > 1:
-        tensors = [moved(tensor, tensors[-1].device) for tensor in tensors]
-    return torch.stack(tensors) if tensors else torch.empty(0, device="cpu")
-
-
-def judged(checks: Sequence[Check], on_host: list[float]) -> Settled:
-    """The rest of `settle`, for a caller that has moved the `stacked` values itself."""
-    numbers = iter(on_host)
-    failed: dict[str, str] = {}
-    for check in checks:
-        check.has_passed = not check.fails(*islice(numbers, len(check.scalars)))
-        if not check.has_passed:
-            if check.part is None:
-                raise check.error
-            failed.setdefault(check.part, check.reason)
-    return Settled(list(numbers), failed)
-
-
-def check_finite(values: Tensor, error: Exception) -> Check:
-    ends = torch.aminmax(values) if values.is_floating_point() else ()
-    return Check(ends, lambda *numbers: not all(map(math.isfinite, numbers)), error)
 
 
 def check_inputs(plan: Plan, tape: Tape) -> list[Check]:
@@ -113,7 +49,7 @@ def check_inputs(plan: Plan, tape: Tape) -> list[Check]:
 
 
 @torch.inference_mode()
-def check_layers(plan: Plan, nodes: Sequence[Node], links: Mapping[str, Folded]) -> list[Check]:
+def check_layers(plan: Plan, nodes: Sequence[Node], links: Links) -> list[Check]:
     """Every link and activation, since a zero readout would hide a fault from the output."""
     checks = []
     for part, site in plan.features.items():
@@ -125,20 +61,20 @@ def check_layers(plan: Plan, nodes: Sequence[Node], links: Mapping[str, Folded])
     return checks
 
 
-def trial_samples(samples: int) -> slice:
+def few_of(samples: int) -> slice:
     """From the middle, since a recurrence along the rows would leave the first ones alone."""
     count = max(1, min(_TRIAL_SAMPLES, samples // 2))
     return slice((samples - count + 1) // 2, (samples + count + 1) // 2)
 
 
 def check_samples(plan: Plan, tape: Tape, alone: Plan, trial: Tape) -> Iterator[Check]:
-    """The `trial_samples`, run alone, must give what they gave among the others."""
+    """The samples of `few_of`, run alone, must give what they gave among the others."""
     if plan.depth != alone.depth:
-        raise dependent_rows()
+        raise dependent()
     is_solved = tape.branches and any(site.tied for site in plan.features.values())
     tolerance = _HALF_TOLERANCE if tape.is_rounded else _TRIAL_TOLERANCE
     tolerance = _SOLVER_TOLERANCE if is_solved else tolerance
-    chosen = trial_samples(tape.arguments[0].shape[0])
+    chosen = few_of(tape.arguments[0].shape[0])
     for part, site in plan.features.items():
         twin, scalars = alone.features.get(part), []
         if twin and site.before in plan.layouts and twin.before in alone.layouts:
@@ -148,15 +84,14 @@ def check_samples(plan: Plan, tape: Tape, alone: Plan, trial: Tape) -> Iterator[
             )
             # Packing pads only as far as the longest of the samples that it is given.
             ours = ours[chosen, : theirs.shape[1] if site.kind == "recurrent state" else None]
-            scalars = (
-                [torch.dist(theirs, ours), vector_norm(ours)] if ours.shape == theirs.shape else []
-            )
+            if ours.shape == theirs.shape:
+                scalars = [torch.dist(theirs, ours), vector_norm(ours)]
 
         def fails(distance: float = 1, norm: float = 0) -> bool:
             # NaN passes: a diverged model is still read rightly.
             return distance > tolerance * norm
 
-        yield Check(scalars, fails, dependent_rows(), None if site.number else part, MIXED_ROWS)
+        yield Check(scalars, fails, dependent(), None if site.number else part, MIXED_ROWS)
 
 
 def _sample(size: int, most: int) -> slice:
@@ -191,16 +126,12 @@ def _check_activation(part: str, site: FeatureSite, nodes: Sequence[Node]) -> Ch
         return distance > _TOLERANCE * (norm + math.sqrt(size))
 
     scalars = torch.dist(site.activation(before.to(after.device)), after), vector_norm(after)
-    return Check(
-        scalars, fails, _mismatch("activation function", part), None if site.number else part
-    )
+    return Check(scalars, fails, *_mismatch("activation function", part, site.number))
 
 
 def _check_link(part: str, site: WeightSite, folded: Folded, nodes: Sequence[Node]) -> Check:
     op, link, uses = nodes[site.op], folded.link, 1
-    source, result = (
-        [nodes[signal.at] for signal in path] for path in (site.incoming, site.outgoing)
-    )
+    source, result = ([nodes[at] for at, _ in path] for path in (site.incoming, site.outgoing))
     before = _laid_as(source[0].value, source[1:])
     after = _laid_as(result[-1].value, result[1:], backward=True)
     if site.is_convolution:
@@ -227,11 +158,12 @@ def _check_link(part: str, site: WeightSite, folded: Folded, nodes: Sequence[Nod
         return distance > _TOLERANCE * (after + weight * before * spread)
 
     scalars = torch.dist(found, after), *map(vector_norm, (after, before, weight))
-    return Check(scalars, fails, _mismatch("weight and bias", part), None if site.number else part)
+    return Check(scalars, fails, *_mismatch("weight and bias", part, site.number))
 
 
-def _mismatch(what: str, part: str) -> LadderError:
-    return LadderError(
+def _mismatch(what: str, part: str, number: int | None) -> tuple[LadderError, str | None]:
+    error = LadderError(
         f"The {what} of {part.replace('layer_', 'layer ')}, as read, did not give the values that "
         "the model computed. Code outside torch may change its tensors. Watch a part of it."
     )
+    return error, None if number else part

@@ -1,6 +1,6 @@
 """Fold a weight layer's constants into its link, afresh on each tape."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,15 +9,10 @@ from torch import Tensor
 
 from nhl_lightning.ladder import Link
 from nhl_lightning.ladder.link import times
+from nhl_lightning.ladder.parameters import LayerParameters, Scale, ScaledParameter
 from nhl_lightning.reader.graph.axis import Axis, per_feature
-from nhl_lightning.reader.graph.dense import (
-    Dense,
-    as_convolution,
-    as_dense,
-    recurrent_matrices,
-    unit_readout,
-)
-from nhl_lightning.reader.graph.stored import LayerParameters, Scale, ScaledParameter, trace
+from nhl_lightning.reader.graph.dense import Dense, as_weight_layer, recurrent_matrices
+from nhl_lightning.reader.graph.stored import trace
 from nhl_lightning.reader.layers.plan import Path, WeightSite
 from nhl_lightning.reader.record.nodes import Node
 from nhl_lightning.reader.record.ops import Kind
@@ -30,6 +25,10 @@ class Folded(NamedTuple):
     factor: Scale = 1.0
 
 
+#: By part.
+Links = Mapping[str, Folded]
+
+
 def fold(site: WeightSite, nodes: Sequence[Node]) -> Folded:
     op = nodes[site.op]
     if site.matrix is not None:
@@ -37,22 +36,24 @@ def fold(site: WeightSite, nodes: Sequence[Node]) -> Folded:
         rate = float(bias is not None and bias.trainable)
         link = Link(weight.value[:], bias.value[:] if bias else None, bias_lr=rate, name=site.name)
         return Folded(link, LayerParameters(trace(weight), trace(bias) or ()))
-    dense = as_dense(op) or as_convolution(op) or unit_readout(op, site.incoming[-1].axis)
-    assert dense is not None
-    bare = _Affine(dense.scale)
+    dense = as_weight_layer(op, site.incoming[-1].axis)
+    # A model may move its values between two ops.
+    start = _Affine(dense.matrix.device)
+    bare = start.times(dense.scale)
     if dense.bias is not None:
         bare = bare.plus(_constant(dense.bias, op, dense.axis_out), dense.bias, dense.bias_scale)
-    incoming = _along(_Affine(site.gain), site.incoming, nodes)
+    incoming = _along(start.times(site.gain), site.incoming, nodes)
     plain = _fold(dense, incoming, _along(bare, site.outgoing, nodes), site.name)
     if site.difference is None:
         return plain
-    return _rescaled(plain, _along(_Affine(site.difference[0]), site.difference[1], nodes))
+    return _rescaled(plain, _along(start.times(site.difference[0]), site.difference[1], nodes))
 
 
 @dataclass(frozen=True)
 class _Affine:
     """v ↦ scale · gains · v + shift, where `gains` and `shift` may differ by feature."""
 
+    device: torch.device
     scale: Scale = 1.0
     gains: Tensor | None = None
     shift: Scale | None = None
@@ -61,38 +62,27 @@ class _Affine:
     trainable_shift: bool = False
 
     def times(self, factor: Scale) -> "_Affine":
-        factor = self._beside(factor)
+        if isinstance(factor := self._here(factor), int | float) and factor == 1:
+            return self
         shift = None if self.shift is None else self.shift * factor
         if isinstance(factor, Tensor) and factor.ndim:
             gains = factor if self.gains is None else self.gains * factor
             return replace(self, gains=gains, shift=shift)
         biases = tuple(bias.times(factor) for bias in self.biases)
-        return _Affine(self.scale * factor, self.gains, shift, biases, self.trainable_shift)
+        return replace(self, scale=self.scale * factor, shift=shift, biases=biases)
 
     def plus(self, shift: Scale, origin: object = None, factor: float = 1.0) -> "_Affine":
         """Add factor · shift, where `origin` is the node that the shift was read from."""
         node = origin if isinstance(origin, Node) else None
-        added = self._beside(shift if factor == 1 else shift * factor)
-        return _Affine(
-            self.scale,
-            self.gains,
-            added if self.shift is None else self.shift + added,
-            self.biases + tuple(bias.times(factor) for bias in trace(node) or ()),
-            self.trainable_shift or (node is not None and node.trainable),
-        )
+        added = self._here(shift if factor == 1 else shift * factor)
+        biases = self.biases + tuple(bias.times(factor) for bias in trace(node) or ())
+        trains = self.trainable_shift or (node is not None and node.trainable)
+        total = added if self.shift is None else self.shift + added
+        return replace(self, shift=total, biases=biases, trainable_shift=trains)
 
-    def to(self, device: torch.device) -> "_Affine":
-        fields = {"scale": self.scale, "gains": self.gains, "shift": self.shift}
-        moved: dict[str, Any] = {
-            k: v.to(device) for k, v in fields.items() if isinstance(v, Tensor)
-        }
-        return replace(self, **moved) if moved else self
-
-    def _beside(self, value: Scale) -> Scale:
-        """A constant on this map's device, since a model may move its values between two ops."""
-        own = (item for item in (self.gains, self.shift) if isinstance(item, Tensor))
-        like = next(own, None)
-        return value.to(like.device) if like is not None and isinstance(value, Tensor) else value
+    def _here(self, value: Scale) -> Scale:
+        is_here = not isinstance(value, Tensor) or value.device == self.device
+        return value if is_here else torch.as_tensor(value, device=self.device)
 
 
 def _along(affine: _Affine, path: Path, nodes: Sequence[Node]) -> _Affine:
@@ -118,7 +108,7 @@ def _then(affine: _Affine, node: Node, axis: Axis) -> _Affine:
     alpha = node.argument("alpha", 1)
     first, second = {"add": (1, alpha), "sub": (1, -alpha), "rsub": (-alpha, 1)}[node.name]
     own, theirs = (first, second) if leads else (second, first)
-    return (affine if own == 1 else affine.times(own)).plus(value, other, theirs)
+    return affine.times(own).plus(value, other, theirs)
 
 
 def _constant(operand: Any, node: Node, axis: Axis) -> Scale:
@@ -128,8 +118,7 @@ def _constant(operand: Any, node: Node, axis: Axis) -> Scale:
         return float(value)
     picked = per_feature(value, node.shape, axis)
     assert picked is not None
-    is_alike = (picked.device, picked.dtype) == (node.device, node.dtype)
-    return picked if is_alike else picked.to(node.device, node.dtype)
+    return picked if picked.dtype == node.dtype else picked.to(node.dtype)
 
 
 def _then_batch_norm(affine: _Affine, node: Node, axis: Axis) -> _Affine:
@@ -151,8 +140,6 @@ def _then_batch_norm(affine: _Affine, node: Node, axis: Axis) -> _Affine:
 def _fold(dense: Dense, incoming: _Affine, outgoing: _Affine, name: str) -> Folded:
     """Fold outgoing(matrix · incoming(u)) into A u + b."""
     fan_out, fan_in = dense.matrix.shape
-    device = dense.matrix.device
-    incoming, outgoing = incoming.to(device), outgoing.to(device)
     scale, rows, bias = incoming.scale * outgoing.scale, outgoing.gains, outgoing.shift
     if incoming.shift is not None:
         carried = dense.matrix @ _vector(incoming.shift, fan_in, dense.matrix) * outgoing.scale
@@ -172,20 +159,18 @@ def _rescaled(plain: Folded, affine: _Affine) -> Folded:
     """With the factor that f(x) - f₀(x), and what follows it, put on f."""
     link, stored = plain.link, plain.parameters
     factor = _vector(affine.scale, len(link.matrix), link.matrix)
-    factor = factor if affine.gains is None else factor * affine.gains.to(factor.device)
+    factor = factor if affine.gains is None else factor * affine.gains
     bias = None if link.bias is None else link.bias * factor
     link = replace(link, bias=bias, row_scale=times(factor, link.row_scale))
     weights, biases = (
         tuple(item.times(affine.scale) for item in items or ())
         for items in (stored.weights, stored.biases)
     )
-    return Folded(
-        link, LayerParameters(None if stored.weights is None else weights, biases), factor
-    )
+    return Folded(link, LayerParameters(stored.weights and weights, biases), factor)
 
 
 def _vector(values: float | Tensor, size: int, like: Tensor) -> Tensor:
     if isinstance(values, Tensor):
         # A view, since a forward pass may have assigned to `.data`, which the guard undoes.
-        return (values if values.device == like.device else values.to(like.device)).expand(size)
+        return values.expand(size)
     return torch.full((size,), values, dtype=like.dtype, device=like.device)

@@ -69,8 +69,7 @@ def extend_chain(plan: Plan, tape: Sequence[Node], inputs: Tensor) -> bool:
     """
     if not plan.is_independent or any(layout.positions > 1 for layout in plan.layouts.values()):
         return False
-    ends = [plan.chain[-1].outgoing[-1], *(site.after for site in plan.features.values())]
-    start, *nodes = [node for node in ancestors(tape[end.at] for end in ends) if node.varies]
+    start, *nodes = [node for node in ancestors(tape[s.at] for s in plan.layouts) if node.varies]
     if start.shape[1:] != inputs.shape[1:]:
         return False
     if not all(node.shape[:1] == start.shape[:1] and _takes_any_rows(node) for node in nodes):

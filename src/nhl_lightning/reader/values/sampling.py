@@ -1,7 +1,7 @@
 """Reduce the positions of each sample, chunk by chunk, to a fixed sample of rows and to means."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -15,7 +15,8 @@ from nhl_lightning.probe.masks import Mask
 from nhl_lightning.probe.probe import Probe
 from nhl_lightning.reader.graph.axis import Axis, features
 from nhl_lightning.reader.graph.ids import NONE, counted, with_rank
-from nhl_lightning.reader.layers.plan import Cover, Layout
+from nhl_lightning.reader.graph.padding import Meeting
+from nhl_lightning.reader.layers.plan import Layout
 from nhl_lightning.reader.record.tape import Tape
 
 # Multiples of these, modulo 2³², spread evenly whatever their number (the R₂ sequence).
@@ -107,7 +108,7 @@ class Sampler:
     masks: Mapping[int, Mask]
 
     def __post_init__(self) -> None:
-        self._hidden: dict[Cover, Tensor] = {}
+        self._hidden: dict[Meeting, Tensor] = {}
 
     def choose(self, layout: Layout, samples: int) -> Choice:
         covers = () if self.probe.first_rows else layout.covers
@@ -131,40 +132,33 @@ class Sampler:
         ranks = self._ranks(padded).flatten()
         count = min(most_rows(self.probe), int((~padded).sum()))
         places = ranks.topk(count, largest=False).indices.sort().values
-        device = self.tape.outputs[0].device
-        chosen = (
-            layout,
-            self.first,
-            samples,
-            places,
-            ranks[places],
-            device,
-            not self.probe.first_rows,
-        )
+        device, averages = self.tape.outputs[0].device, not self.probe.first_rows
+        choice = Choice(layout, self.first, samples, places, ranks[places], device, averages)
+        choice = replace(choice, masks=masks, doubt=doubt)
         if not padded.any():
-            return Choice(*chosen, None, masks, doubt)
+            return choice
         is_plain = any(padded.equal(self._padding(index)) for index in self.masks)
-        return Choice(*chosen, ~padded.to(device), masks, doubt, not is_plain)
+        return replace(choice, unpadded=~padded.to(device), is_remade=not is_plain)
 
     def _padding(self, index: int) -> Tensor:
         return self.masks[index].padding(self.tape.arguments[index].value.cpu())
 
-    def _hides(self, cover: Cover) -> Tensor:
+    def _hides(self, cover: Meeting) -> Tensor:
         """For each of a cover's ids, whether the mask hides all that has it."""
         if cover not in self._hidden:
-            values = self.tape.nodes[cover.at].value
+            values = self.tape.nodes[cover.mask].value
             if cover.hides == "named":
                 hidden = self._padding(*cover.sources)
             elif cover.hides == "lengths":
-                hidden = counted(cover.shape[1:]) >= values.cpu()[:, None]
+                hidden = counted(cover.ids.shape[1:]) >= values.cpu()[:, None]
             elif cover.hides in ("low", "high"):
                 hidden = values <= -_HIDING if cover.hides == "low" else values >= _HIDING
             else:
                 hidden = (values == 0) ^ (cover.hides == "true")
-            hidden = with_rank(hidden, len(cover.shape))
-            for dim in (dim for dim, size in enumerate(cover.shape) if size == 1):
+            hidden = with_rank(hidden, len(cover.ids.shape))
+            for dim in (dim for dim, size in enumerate(cover.ids.shape) if size == 1):
                 hidden = hidden.all(dim, keepdim=True)
-            self._hidden[cover] = hidden.cpu().expand(cover.shape).flatten()
+            self._hidden[cover] = hidden.cpu().expand(cover.ids.shape).flatten()
         return self._hidden[cover]
 
     def _misses(self, layout: Layout) -> str | None:

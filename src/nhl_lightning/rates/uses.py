@@ -5,16 +5,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from nhl_lightning.probe.call import Call
 from nhl_lightning.probe.modules import Model
-from nhl_lightning.reader.graph.dense import recurrent_matrices
-from nhl_lightning.reader.graph.stored import embeddings, scalar_step, unscaled
-from nhl_lightning.reader.read import guarded
-from nhl_lightning.reader.record.nodes import Node, ancestors
-from nhl_lightning.reader.record.ops import Kind
-from nhl_lightning.reader.record.tape import record
+from nhl_lightning.reader import (
+    Kind,
+    Node,
+    ancestors,
+    embeddings,
+    ops_of,
+    recurrent_matrices,
+    scalar_step,
+    unscaled,
+)
 
 #: Parameters that scale a value when they are all scaled alike, each with the constant that lies
 #: between it and the value. The flag marks a matrix, since a table may serve as one too.
@@ -58,11 +63,11 @@ class Uses:
     sums: list[list[Term]]
 
 
+@torch.no_grad()
 def read_uses(model: Model, call: Call) -> Uses:
     """From one pass in eval mode, which leaves the model as it was."""
-    with guarded(model, call) as modules:
-        tape = record(model, call, modules)
-        return _uses(_Walk(ancestors(tape.outputs)), embeddings(tape.nodes))
+    nodes = ops_of(model, call)
+    return _uses(_Walk(nodes), embeddings(nodes))
 
 
 def _uses(walk: "_Walk", looked_up: set[Tensor]) -> Uses:
