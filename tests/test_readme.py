@@ -20,7 +20,7 @@ def test_the_first_program_gives_its_verdicts_without_the_extras():
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "NHLMonitor:" not in done.stderr
-    assert manual.not_printed("README.md", done.stdout) == []
+    assert manual.not_printed("README.md", done.stderr) == [], done.stderr
     first, *_, last = events("lightning_logs/version_0").Scalars("nhl_alignment/layer_2")
     assert first.step == 0
     assert last.value > first.value + 0.2
@@ -29,14 +29,16 @@ def test_the_first_program_gives_its_verdicts_without_the_extras():
 @pytest.mark.slow
 def test_the_demo(capsys):
     demo = runpy.run_path(str(ROOT / "examples/digits.py"))
-    model, probe = demo["train"]()
+    model, monitor = demo["train"]()
+    probe = monitor.run.phase.probe.batches[0]
     demo["serve"]()
     printed = capsys.readouterr().out
     assert float(re.search(r"accuracy: ([\d.]+)%", printed)[1]) >= 90
     assert "--logdir logs" in printed
+    assert "Nothing needs fixing. Layers 1 and 2 are **learning features**" in printed
     log, net = events("logs/digits/version_0"), model.net
     weights = [net.fc1.weight, net.fc2.weight, net.fc3.weight]
-    expected = oracle.scalars(*probe, weights, [net.fc1.bias, None])
+    expected = oracle.scalars(*probe.call.args, probe.targets, weights, [net.fc1.bias, None])
     oracle.assert_scalars({tag: log.Scalars(tag)[-1].value for tag in expected}, expected)
     for layer in (1, 2):
         first, *_, last = log.Scalars(f"nhl_alignment/layer_{layer}")

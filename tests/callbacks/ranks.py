@@ -2,10 +2,12 @@
 
 import os
 import sys
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import lightning as L
 import torch
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
@@ -13,9 +15,10 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 from nhl_lightning import NHLMonitor, metrics, read_ladder
-from tests.runs import MLP, Model, data, loader, notices, trainer
+from nhl_lightning.callbacks import stage
+from tests.runs import MLP, Model, Validated, data, loader, notices, trainer
 
-PROBE = data(30, seed=5)
+PROBE, HELD_OUT = data(30, seed=5), data(80, seed=6)
 
 
 class Sharded(Model):
@@ -42,6 +45,31 @@ class FailsOnOneRank(MLP):
         if not self.training and torch.distributed.get_rank() == self.rank and next(self.calls) > 1:
             raise RuntimeError("only here")
         return super().forward(x)
+
+
+class ShardedAndValidated(Sharded, Validated):
+    pass
+
+
+@contextmanager
+def failing_once(name, rank):
+    """In one gathering, on one rank: before its collectives, or between two of them."""
+    holder = torch if name == "empty" else torch.Tensor
+    original, gather, counts = getattr(holder, name), stage.gathered, []
+
+    def counted(*arguments):
+        counts.append(None)
+        with patch.object(holder, name, broken):
+            return gather(*arguments)
+
+    def broken(*args, **kwargs):
+        is_ours = name != "empty" or kwargs.get("dtype") == torch.uint8
+        if is_ours and len(counts) == 5 and torch.distributed.get_rank() == rank:
+            raise torch.OutOfMemoryError("out of memory")
+        return original(*args, **kwargs)
+
+    with patch.object(stage, "gathered", counted):
+        yield
 
 
 def halves(rank):
@@ -91,8 +119,31 @@ def fits():
     net = FailsOnOneRank()
     net.rank, net.calls = 1, iter(range(2, 1000))
     yield "named fails on 1", one_fit(Model(net), "ddp", NHLMonitor(module="net"))
+    for name, rank in (("empty", 0), ("empty", 1), ("clone", 0)):
+        with failing_once(name, rank):
+            yield f"no room for {name} on {rank}", one_fit(Sharded(), fsdp2(), NHLMonitor(PROBE))
     parallel = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
     yield "tensor parallel", one_fit(Sharded(), parallel, NHLMonitor())
+
+
+def resumed_with_validation(rank):
+    """Unbroken, and from its first checkpoint. FSDP2's checkpoints are folders."""
+    kinds = {"ddp": (Validated, lambda: "ddp"), "fsdp2": (ShardedAndValidated, fsdp2)}
+    for name, (kind, strategy) in kinds.items():
+        histories = []
+        for path in (None, f"{name}/epoch=0.ckpt"):
+            torch.manual_seed(0)
+            monitor, saver = NHLMonitor(PROBE), ModelCheckpoint(name, "{epoch}", save_top_k=-1)
+            options = {"devices": 2, "strategy": strategy(), "use_distributed_sampler": False}
+            validation = DataLoader(TensorDataset(*HELD_OUT), batch_size=40)
+            with notices() as given:
+                trainer(monitor, saver, **options).fit(
+                    kind(), halves(rank), validation, ckpt_path=path
+                )
+            history = monitor.history
+            histories.append({tag: history.measured(tag) for tag in history})
+            histories[-1]["warnings"] = [text for text in given if "NHLMonitor" in text]
+        yield f"{name} resumed", histories
 
 
 def pooled_metrics(rank):
@@ -128,5 +179,7 @@ if __name__ == "__main__" and sys.argv[1] == "spawn":
     torch.save((history.steps, {tag: history[tag] for tag in history}, watcher.summary), "main.pt")
 elif __name__ == "__main__":
     own_rank = int(os.environ["LOCAL_RANK"])
-    results = dict(fits()) | dict(pooled_metrics(own_rank))
+    results = (
+        dict(fits()) | dict(resumed_with_validation(own_rank)) | dict(pooled_metrics(own_rank))
+    )
     torch.save(results, f"rank_{own_rank}.pt")

@@ -226,10 +226,17 @@ def test_a_report_takes_a_runs_folder_and_everyday_hyperparameters(capsys):
     model = Scripted(classify)
     model.hparams.update(data=Path("data"), options=Namespace(rate=np.float32(1)))
     model.hparams.update(counts=defaultdict(int, a=1))
-    run(model, batches(), monitor := NHLMonitor(), every_step("run/checkpoints"), max_steps=10)
+    run(
+        model,
+        batches(),
+        monitor := NHLMonitor(keep_kernels=True),
+        every_step("run/checkpoints"),
+        max_steps=10,
+    )
     main(["report", "run", "--out", "out"])
     assert capsys.readouterr().out.startswith(monitor.diagnosis) and monitor.diagnosis
     assert Path("out/history.csv").read_text().splitlines()[-1].startswith("10,")
+    assert Path("out/kernels.png").exists()
     shutil.copytree("run/checkpoints", "run/other")
     with pytest.raises(SystemExit):
         main(["report", "run", "--out", "out"])

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from nhl_lightning import NHLMonitor
+from nhl_lightning import NHLMonitor, Tracker
 from tests import oracle
-from tests.callbacks.ranks import PROBE, STRATEGIES
+from tests.callbacks.ranks import HELD_OUT, PROBE, STRATEGIES
 from tests.runs import MLP, Model, data, fit, loader
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
@@ -42,7 +42,7 @@ def results(tmp_path_factory):
     """Each rank's."""
     folder = tmp_path_factory.mktemp("ranks")
     launch(folder, "fits", [{"LOCAL_RANK": str(rank), "WORLD_SIZE": "2"} for rank in (0, 1)])
-    return [torch.load(folder / f"rank_{rank}.pt") for rank in (0, 1)]
+    return [torch.load(folder / f"rank_{rank}.pt") | {"folder": folder} for rank in (0, 1)]
 
 
 def alone(probe, **options):
@@ -84,6 +84,30 @@ def test_no_rank_hangs_when_one_fails(results, strategy, failing):
 def test_a_named_module_that_fails_on_another_rank_is_still_watched(results):
     run = results[0]["named fails on 1"]
     assert (run["points"]["nhl_drift/layer_1"][-1][0], run["warnings"]) == (12, [])
+
+
+@pytest.mark.parametrize("case", ["empty on 0", "empty on 1", "clone on 0"])
+def test_a_rank_that_fails_while_gathering_stays_in_step(results, case):
+    first, second = (rank[f"no room for {case}"] for rank in results)
+    assert first["steps"] == second["steps"] == 12
+    assert (len(first["warnings"]), second["warnings"]) == (1, [])
+    assert [step for step, _ in first["points"]["nhl_drift/layer_1"]] == [0, 2, 6, 8, 10, 12]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_held_out_rows_and_probe_files(results, strategy):
+    unbroken, resumed = results[0][f"{strategy} resumed"]
+    assert unbroken == resumed == results[1][f"{strategy} resumed"][1]
+    assert resumed["warnings"] == []
+    torch.manual_seed(0)
+    fit(model := Model(), monitor := NHLMonitor(PROBE, held_out=HELD_OUT))
+    for step in (0, 12):
+        expected = monitor.history.measured("nhl_score_held_out/layer_2")[step]
+        assert resumed["nhl_score_held_out/layer_2"][step] == pytest.approx(expected, abs=1e-4)
+    found = Tracker.from_checkpoint(results[0]["folder"] / strategy / "epoch=0.ckpt", model)
+    assert found.measure(12)["nhl_drift/layer_2"] == pytest.approx(
+        resumed["nhl_drift/layer_2"][12], 1e-4
+    )
 
 
 def test_tensor_parallelism_is_refused(results):

@@ -181,3 +181,56 @@ def test_a_quantity_that_is_named_and_cannot_be_given_gets_a_notice():
 def test_wrong_arguments(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         Tracker(**{"module": MLP(), "inputs": X} | options)
+
+
+def test_kernels_are_kept_at_the_steps_with_pictures():
+    net, (x, y) = MLP(), data()
+    tracker, starts = Tracker(net, x, y, keep_kernels=True), net.mean_field()
+    for step in (1, 2, 3):
+        net.fc1.weight.data += 0.1
+        tracker.measure(step)
+    kernels = tracker.history.kernels("layer_2")
+    assert list(kernels) == [0, 1, 2, 3]
+    for step, weights in ((0, starts), (3, net.mean_field())):
+        oracle.assert_close(kernels[step], oracle.kernel(oracle.forward(x, *weights)[1][1]))
+
+
+def test_too_many_kernels_are_refused_at_once():
+    with pytest.raises(ValueError, match="limit is 100 MB"):
+        NHLMonitor(keep_kernels=True, probe_size=6000)
+    with pytest.raises(ValueError, match="128 MB"):
+        fit(model := Model(), NHLMonitor(keep_kernels=True, probe_size=4000))
+    assert model.trainer.global_step == 1
+    with pytest.raises(ValueError, match="128 MB"):
+        Tracker(MLP(), *data(4000), keep_kernels=True)
+
+
+def test_inputs_that_hold_labels_are_no_targets_and_it_says_so():
+    class Labelled(MLP):
+        def forward(self, x, labels):
+            return super().forward(x)
+
+    with pytest.warns(NHLWarning, match="The inputs hold `labels`, but there are no `targets`"):
+        Tracker(Labelled(), {"x": X, "labels": Y})
+
+
+def test_it_shows_itself_in_a_notebook_and_users_text_stays_text():
+    net = nn.Sequential()
+    net.add_module("<b>|x", nn.Linear(5, 9))
+    tracker = Tracker(net.extend([nn.ReLU(), nn.Linear(9, 3)]), X, Y, name="<i>")
+    net[0].bias.data += 1e-3
+    tracker.measure(3)
+    assert repr(tracker) == "Tracker(name='<i>', step=3, verdicts={'layer_1': 'lazy'})"
+    page = tracker._repr_html_()
+    assert "<table>" in page and "data:image/png" in page and "&lt;b&gt;|x" in page
+    assert "<b>" not in page and "<i>" not in page
+    assert (repr(NHLMonitor()), NHLMonitor()._repr_html_()) == (
+        "NHLMonitor(name='nhl', step=None)",
+        None,
+    )
+
+
+@pytest.mark.parametrize("held_out", [X, (X, None), (X, Y[:7])])
+def test_wrong_held_out_rows(held_out):
+    with pytest.raises((TypeError, ValueError), match="`held_out`"):
+        Tracker(MLP(), *data(seed=2), held_out=held_out)

@@ -302,7 +302,8 @@ class NHLMonitor(Front, Callback):
     @property
     def run(self) -> Run:
         """The whole state, for other parts of the package."""
-        if (sent := self._spawn_file.receive()) is not None:
+        # During a stage, the file can only be one that another rank is writing.
+        if self._trainer is None and (sent := self._spawn_file.receive()) is not None:
             self._own_run.load(sent["run"])
             self._lineage = Lineage(None, *sent["lineage"])
         return self._own_run

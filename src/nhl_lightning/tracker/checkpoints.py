@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -10,7 +11,10 @@ import torch
 from fsspec.core import url_to_fs
 
 from nhl_lightning.results import Results
+from nhl_lightning.tracker.formats import KERNELS, Finder
 from nhl_lightning.tracker.migrations import upgraded
+from nhl_lightning.tracker.probe_files import ProbeFiles, folders_to_search
+from nhl_lightning.tracker.run import Run
 
 _BEFORE, _AFTER = "NHLMonitor[", "]"
 #: Where FSDP's and DeepSpeed's sharded checkpoints, which are folders, keep the callbacks.
@@ -22,6 +26,10 @@ class SavedRun(NamedTuple):
     form: Mapping[str, Any]
     #: The checkpoint that it is from.
     path: str
+
+    def finder(self) -> Finder:
+        folders = folders_to_search(self.path, self.form.get("folders", []))
+        return partial(ProbeFiles().find, folders)
 
 
 def state_key(name: str) -> str:
@@ -45,15 +53,20 @@ def saved_run(path: str | os.PathLike[str], name: str | None) -> SavedRun:
         raise ValueError(f"'{path}' has no monitor named {name!r}. Pass one of: {list(states)}.")
     try:
         form = upgraded(states[name])
-        Results.from_saved(form, name, "")
+        Run(name, "").load({**form, "pieces": dict.fromkeys(form["pieces"], ""), "holds": []})
     except (AttributeError, IndexError, KeyError, TypeError) as error:
         raise ValueError(f"The monitor's state in '{checkpoint}' is damaged: {error!r}.") from error
     return SavedRun(name, form, checkpoint)
 
 
 def saved_results(path: str | os.PathLike[str], name: str | None) -> Results:
-    name, form, _ = saved_run(path, name)
-    return Results.from_saved(form, name, "")
+    """With the kept kernels, where their files are found."""
+    saved = saved_run(path, name)
+    kernels = {piece: d for piece, d in saved.form["pieces"].items() if piece.startswith(KERNELS)}
+    run = Run(saved.name, "")
+    run.load({**saved.form, "pieces": kernels}, saved.finder())
+    run.notices.withdraw("kernels")
+    return run.results
 
 
 def _checkpoint_at(path: str) -> tuple[str, str]:

@@ -39,7 +39,7 @@ Finder = Callable[[str, str], Form | None]
 
 #: The run's own fields, which are builtins.
 OWN = ("step", "picture_step", "checked_step", "arguments")
-_KERNELS = "kernels-"
+KERNELS = "kernels-"
 #: No piece is ever changed, so each is hashed once.
 _DIGESTS = WeakIdKeyDictionary()
 
@@ -51,7 +51,7 @@ class Piece:
 
     def form(self) -> Form:
         """A copy."""
-        if self.name.startswith(_KERNELS):
+        if self.name.startswith(KERNELS):
             return {self.name: self.value}
         return _CODECS[self.name][0](self.value)
 
@@ -59,7 +59,7 @@ class Piece:
     def digest(self) -> str:
         """Empty if the piece holds an object that a checkpoint cannot."""
         # A step's kernels are made together, and a tuple has no weak references.
-        key = next(iter(self.value[0].values())) if self.name.startswith(_KERNELS) else self.value
+        key = next(iter(self.value[0].values())) if self.name.startswith(KERNELS) else self.value
         if key not in _DIGESTS:
             _DIGESTS[key] = ""
             with suppress(UnsavableError):
@@ -73,7 +73,7 @@ def pieces(results: Results, phase: Phase) -> list[Piece]:
         values |= {"rows": phase.probe, "held-out": phase.held_out.probe and phase.held_out}
         values["start"] = phase.start if isinstance(phase, Measuring) else None
     history = results.history
-    values |= {f"{_KERNELS}{s}": (own, history.row_targets) for s, own in history.kept.items()}
+    values |= {f"{KERNELS}{s}": (own, history.row_targets) for s, own in history.kept.items()}
     return [Piece(name, value) for name, value in values.items() if value is not None]
 
 
@@ -103,14 +103,14 @@ def restored(
         if digest and digest in known:
             values[piece] = known[digest].value
         elif (source := form if piece in form["holds"] else find(piece, digest)) is not None:
-            is_kernels = piece.startswith(_KERNELS)
+            is_kernels = piece.startswith(KERNELS)
             values[piece] = source[piece] if is_kernels else _CODECS[piece][1](source)
     lost = form["pieces"].keys() - values.keys()
     own = deepcopy({key: form[key] for key in OWN})
-    if any(not piece.startswith(_KERNELS) for piece in lost):
+    if any(not piece.startswith(KERNELS) for piece in lost):
         return results, Searching(loss=_LOST), own
-    for piece in filter(lambda piece: piece.startswith(_KERNELS), values):
-        step, history = int(piece.removeprefix(_KERNELS)), results.history
+    for piece in filter(lambda piece: piece.startswith(KERNELS), values):
+        step, history = int(piece.removeprefix(KERNELS)), results.history
         history.kept[step], history.row_targets = values[piece]
     if lost:
         results.notices.give("kernels", f"The files of {len(lost)} steps' kept kernels are gone.")

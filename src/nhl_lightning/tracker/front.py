@@ -53,4 +53,4 @@ class Front(ABC):
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def _repr_html_(self) -> str | None:
-        return results_html(self.results) or None
+        return results_html(self.results).strip() or None

@@ -58,10 +58,10 @@ class Measurer:
             self.request.check_layers(ladder)
             if self.request.wants("tangent"):
                 run.use({"bias_rate": bias_rate(reading, self.subject.groups)})
+            stacks = Context(ladder, self.request, targets).stacks
+            arguments.check_kernels(self.request, (len(f) for s in stacks for f in s.features))
             start = Start.of(ladder, self._request, targets, self.subject.matrices())
             now = measured(reading, self._request, targets, start.baseline, start.checksums)
-            rows = (stack.centred.rows for stack in now.context.stacks for _ in stack.parts)
-            arguments.check_kernels(self.request, rows)
             if self.request.wants("summary") and ladder.links and len(ladder.inputs):
                 pairs = zip(distances_from_limit(ladder), ladder.widths, strict=False)
                 run.results.describe(distances=[list(pair) for pair in pairs])
@@ -161,8 +161,8 @@ class Measurer:
             run.drew_at(step)
         if draws and not is_first:
             self.check_rates(now.reading)
-        if draws and self.request.keeps_kernels:
-            self._keep_kernels(now.context, step)
+        if draws:
+            self.keep_kernels(now.context, step)
         if last:
             run.notices.give_all(causes_of(results))
         if self.writer.takes_panels and (draws or last or anew):
@@ -313,7 +313,10 @@ class Measurer:
             return None
         return context
 
-    def _keep_kernels(self, context: Context, step: int) -> None:
+    @untracked()
+    def keep_kernels(self, context: Context, step: int) -> None:
+        if not self.request.keeps_kernels:
+            return
         history, stacks = self.run.results.history, context.stacks
         pairs = (pair for stack in stacks for pair in zip(stack.parts, stack.features, strict=True))
         history.kept[step] = {part: layer_kernel(features).cpu() for part, features in pairs}

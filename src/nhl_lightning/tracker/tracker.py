@@ -4,7 +4,6 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from os import PathLike
 from time import perf_counter
 from typing import Any
@@ -30,7 +29,6 @@ from nhl_lightning.tracker.held_out import HeldOut
 from nhl_lightning.tracker.measurement import Measurement
 from nhl_lightning.tracker.measurer import Measurer
 from nhl_lightning.tracker.phases import Filling, Measuring, Searching, Watched
-from nhl_lightning.tracker.probe_files import ProbeFiles, folders_to_search
 from nhl_lightning.tracker.run import Run
 from nhl_lightning.tracker.saved_probes import checksum
 from nhl_lightning.tracker.subject import Subject, groups_of
@@ -146,8 +144,7 @@ class Tracker(Front):
         files, beside it or where they were written.
         """
         saved, run = saved_run(path, name), Run(name, "Tracker")
-        folders = folders_to_search(saved.path, saved.form.get("folders", []))
-        run.load(saved.form, partial(ProbeFiles().find, folders))
+        run.load(saved.form, saved.finder())
         if isinstance(run.phase, Searching):
             raise ValueError(
                 f"'{path}' has no probe: its probe files are missing or damaged, or it was saved "
@@ -232,6 +229,7 @@ class Tracker(Front):
             self._measurer.check()
         if run.results.history.last_step == run.step:
             self._measurer.add(run.step, self._measurer.judge(now, run.step))
+            self._measurer.keep_kernels(now.context, run.step)
         else:
             self._last = None
 
