@@ -31,7 +31,7 @@ lint: .venv/dev.stamp
 
 # Strict: a broken link or a malformed docstring fails the build.
 docs: .venv/dev.stamp
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --clean --strict
 
 bench: .venv/bench.stamp
 	$(BIN)/python -m benchmarks --device $(DEVICE)

@@ -56,6 +56,7 @@ nav:
       - Train in several processes: how-to/several-processes.md
       - Export for a paper: how-to/export.md
       - Draw runs under their limit: how-to/theory.md
+      - Scale a model up: scaling.md
       - Diagnose a network: diagnosing.md
       - Set the rates: rates.md
   - Understand:
@@ -64,7 +65,8 @@ nav:
       - Architecture: architecture.md
   - Look up:
       - The monitor: monitor.md
-      - Verdicts and panels: panels.md
+      - Verdicts and causes: verdicts.md
+      - Curves and pictures: panels.md
       - Layers and rows: layers.md
       - Notices: notices.md
       - Limits: limits.md

@@ -90,7 +90,7 @@ def test_no_block_escapes_the_tests():
 
 def test_other_words_or_numbers_are_not_taken_for_the_shown_ones():
     page = "docs/how-to/checkpoint.md"
-    (shown,) = code_of(page, "text")
+    shown = "".join(code_of(page, "text"))
     assert manual.not_printed(page, f"before\n{shown}after") == []
     assert manual.not_printed(page, shown.replace("trained", "tuned"))
     assert manual.not_printed(page, shown.replace(" 0.", " 1."))
@@ -119,7 +119,7 @@ def check_command(program, arguments):
             assert [flag for flag in rest if flag[:2] == "--" and f'"{flag}"' not in source] == []
         case "pytest", path, *_:
             assert (ROOT / path).exists()
-        case ("pip", "install", ".") | ("tensorboard", "--logdir", _) | ("mkdocs", "serve"):
+        case ("pip", "install", ".") | ("tensorboard", "--logdir", _) | ("zensical", "serve"):
             pass
         case _:
             pytest.fail(f"No check is known for `{shlex.join([program, *arguments])}`.")
@@ -163,6 +163,8 @@ def kinds_in(tree, every_dict):
                 kinds = node.args[:1]
             case ast.Subscript(value=ast.Name(id="notices") | ast.Attribute(attr="doubts")):
                 kinds = [node.slice]
+            case ast.Assign(targets=[ast.Name(id="CAUSES")]):
+                kinds = node.value.elts
             case ast.FunctionDef(name="doubts"):
                 kinds = [k for d in ast.walk(node) if isinstance(d, ast.Dict) for k in d.keys]
             case ast.Dict() if every_dict:

@@ -5,49 +5,22 @@ import warnings
 from collections import Counter
 
 import torch
-from torch import nn
-from torch.optim import Optimizer
 
 from benchmarks.verdicts import twins
-from benchmarks.verdicts.situations import (
-    HELD_OUT,
-    SITUATIONS,
-    TESTED,
-    Loss,
-    Rows,
-    Situation,
-    adam,
-    fitted,
-)
-from nhl_lightning import NHLWarning, Tracker
+from benchmarks.verdicts.situations import SITUATIONS, TESTED, Situation, fitted
+from benchmarks.verdicts.training import watched
+from nhl_lightning import NHLWarning
 
 CAUSES = {"stuck", "collapse", "shrunk", "untrained"}
 
 
-def train(net: nn.Module, optimizer: Optimizer, rows: Rows, loss: Loss, *shape: int) -> None:
-    x, y = rows
-    for batch in torch.randint(len(x) - TESTED, shape):
-        optimizer.zero_grad()
-        loss(net, x[batch], y[batch]).backward()
-        optimizer.step()
-
-
 def judged(situation: Situation, seed: int) -> tuple[list[tuple[str, str]], set[str]]:
     """Each layer's word with "right", "no claim" or "false"; and the causes that were named."""
-    torch.manual_seed(seed)
-    rows, net, size = situation.task(), situation.net(), situation.batch_size
-    train(net, adam(3e-3)(net, rows[0]), rows, fitted, situation.pretraining, size)
-    optimizer, (x, y) = situation.optimizer(net, rows[0][:4]), rows
-    probe = slice(256 // (y[0].numel() if y.ndim > 1 and not y.is_floating_point() else 1))
-    held_out = x[-HELD_OUT:], y[-HELD_OUT:]
-    tracker = Tracker(net, x[probe], y[probe], held_out=held_out, optimizer=optimizer)
-    starts = twins.errors(net, rows)
-    train(net, optimizer, rows, situation.loss, situation.steps, size)
-    tracker.measure(situation.steps)
+    tracker, first, last, (x, y) = watched(situation, seed)
     with torch.no_grad():
-        seen, unseen = (fitted(net, x[own], y[own]) for own in (probe, slice(-TESTED, None)))
+        seen, unseen = (fitted(last, x[own], y[own]) for own in (slice(32), slice(-TESTED, None)))
     outcomes = []
-    ends = zip(starts, twins.errors(net, rows), strict=True)
+    ends = zip(twins.errors(first, (x, y)), twins.errors(last, (x, y)), strict=True)
     for (part, word), (start, end) in zip(tracker.verdicts.items(), ends, strict=True):
         is_right = twins.holds(word, start, end, bool(seen < unseen / 2))
         is_right = word == situation.known[part] if part in situation.known else is_right

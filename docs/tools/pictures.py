@@ -10,6 +10,9 @@ import PIL.Image
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from benchmarks.verdicts.situations import SITUATIONS
+from benchmarks.verdicts.training import watched
+from nhl_lightning.panels.verdicts import verdicts_card
 from tests import manual
 
 IMAGES = manual.ROOT / "docs" / "images"
@@ -23,7 +26,10 @@ SAVED = {
 def last_panels(runs: list[Path], tag: str) -> PIL.Image.Image:
     """Each run's last picture under a tag, side by side."""
     events = (EventAccumulator(str(run), {"images": 0}).Reload().Images(tag) for run in runs)
-    panels = [PIL.Image.open(io.BytesIO(each[-1].encoded_image_string)) for each in events]
+    return side_by_side([PIL.Image.open(io.BytesIO(e[-1].encoded_image_string)) for e in events])
+
+
+def side_by_side(panels: list[PIL.Image.Image]) -> PIL.Image.Image:
     width, height = panels[0].size
     row = PIL.Image.new("RGB", (width * len(panels), height))
     for index, panel in enumerate(panels):
@@ -42,6 +48,9 @@ def main() -> None:
                 shutil.copy(file, IMAGES / f"{prefix}-{file}")
         runs = sorted(Path("lightning_logs").iterdir())
         last_panels(runs, "nhl_kernel/layer_2").save(IMAGES / "tutorial-kernels.png")
+    names = "a product of two inputs", "random classes", "a gentle fine-tune"
+    trackers = [watched(SITUATIONS[name], seed=0).tracker for name in names]
+    side_by_side([verdicts_card(each.results) for each in trackers]).save(IMAGES / "verdicts.png")
 
 
 if __name__ == "__main__":
