@@ -40,6 +40,7 @@ def main() -> None:
     if "fit" in options.only:
         for width in (options.width, 64):
             whole_fit(width, options.steps, device)
+            whole_fit(width, options.steps, device, validates=True)
         whole_fit(64, options.steps, device, control=True)
     if "growth" in options.only:
         growth(*settings)

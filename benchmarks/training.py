@@ -47,6 +47,9 @@ class Classifier(L.LightningModule):
         self.log("loss", loss)
         return loss
 
+    def validation_step(self, rows: tuple[Tensor, Tensor], batch_idx: int) -> None:
+        self.log("val_loss", nn.functional.cross_entropy(self.net(rows[0]), rows[1]))
+
     def configure_optimizers(self) -> torch.optim.SGD:
         return torch.optim.SGD(self.groups)
 
@@ -81,9 +84,9 @@ class Clocked(NHLMonitor):
 
 def _clocked(hook: Callable[..., None]) -> Callable[..., None]:
     @wraps(hook)
-    def timed(self: Clocked, *arguments: Any) -> None:
+    def timed(self: Clocked, *arguments: Any, **keywords: Any) -> None:
         start = now(self.device)
-        hook(self, *arguments)
+        hook(self, *arguments, **keywords)
         self.seconds += now(self.device) - start
 
     return timed
@@ -94,12 +97,16 @@ for _name, _hook in vars(NHLMonitor).items():
         setattr(Clocked, _name, _clocked(_hook))
 
 
-def whole_fit(width: int, steps: int, device: torch.device, *, control: bool = False) -> None:
+def whole_fit(
+    width: int, steps: int, device: torch.device, *, validates: bool = False, control: bool = False
+) -> None:
     """`control` leaves the monitor out of both fits, to show the method's noise."""
-    bare, watched = _in_turns([(width, steps, device, on) for on in (False, not control)])
+    fits = [(width, steps, device, validates, on) for on in (False, not control)]
+    bare, watched = _in_turns(fits)
     if bare.weights != watched.weights:
         raise SystemExit("The monitored fit ended on other weights.")
-    title = f"{'control' if control else 'fit'} of {steps} steps, width {width} / no monitor"
+    kind = "control" if control else "validated fit" if validates else "fit"
+    title = f"{kind} of {steps} steps, width {width} / no monitor"
     added, hooks = watched.seconds / bare.seconds - 1, watched.in_hooks / bare.seconds
     times = f"{watched.seconds:8.1f} / {bare.seconds:7.1f} s    {hooks:.2%} in the hooks"
     print(f"{title:<58}{added:>10.2%} added{times}", flush=True)
@@ -123,13 +130,16 @@ def _in_turns(fits: list[tuple[Any, ...]]) -> list[Fit]:
         return results
 
 
-def _fit(pipe: Connection, width: int, steps: int, device: torch.device, watched: bool) -> None:
+def _fit(
+    pipe: Connection, width: int, steps: int, device: torch.device, validates: bool, watched: bool
+) -> None:
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning")
     torch.set_num_threads(1)
     torch.manual_seed(0)
     net, batches = mlp(width).to(device), [batch(256, device) for _ in range(100)]
     model = Classifier(net, mean_field_param_groups(net, batches[0][0], 0.02))
+    held_out = DataLoader([batch(256, device) for _ in range(4)], batch_size=None)
     turns, monitor = Turns(pipe, device), Clocked(strict=True)
     monitor.device = device
     with tempfile.TemporaryDirectory() as folder:
@@ -144,6 +154,6 @@ def _fit(pipe: Connection, width: int, steps: int, device: torch.device, watched
             enable_model_summary=False,
         )
         turns.wait()
-        trainer.fit(model, DataLoader(batches, batch_size=None))
+        trainer.fit(model, DataLoader(batches, batch_size=None), held_out if validates else None)
         turns.stop()
     pipe.send(Fit(turns.seconds, monitor.seconds, checksum(list(net.parameters()))))

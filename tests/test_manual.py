@@ -151,7 +151,7 @@ def test_the_notices_page_has_every_kind_and_no_other():
     in_source = set()
     for file in Path(nhl_lightning.__file__).parent.rglob("*.py"):
         tree = ast.parse(file.read_text(encoding="utf-8"))
-        in_source.update(kinds_in(tree, every_dict=file.stem == "doubts"))
+        in_source.update(kinds_in(tree, every_dict=file.stem in ("doubts", "undefined")))
     assert set(re.findall(r"(?m)^\| `([a-z_]+)", text_of("docs/notices.md"))) == in_source
 
 

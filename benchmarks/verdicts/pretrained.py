@@ -66,7 +66,9 @@ def fine_tune(make: Callable[[], Task], rate: float) -> None:
     ends = zip(*tracker.history.curves("participation_ratio").values(), strict=True)
     print(f"{make.__name__} at {rate:g}: {dict(Counter(tracker.verdicts.values()))}")
     print("Least participation ratio:", " → ".join(f"{min(end):.2f}" for end in ends))
-    print(f"Notices: {[notice.kind for notice in tracker.notices]}\n{tracker.diagnosis}\n", flush=True)
+    print(
+        f"Notices: {[notice.kind for notice in tracker.notices]}\n{tracker.diagnosis}\n", flush=True
+    )
 
 
 if __name__ == "__main__":

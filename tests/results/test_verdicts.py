@@ -165,6 +165,15 @@ def test_decay_alone_shrinks_the_weights_and_learns_nothing():
     assert f"shrunk to {0.98**50:.2g} of" in causes(tracker)["shrunk"]
 
 
+@pytest.mark.parametrize(("decay", "is_named"), [(0.01, False), (2.0, True)])
+def test_one_matrix_has_shrunk_only_if_its_decay_could_have_done_that(decay, is_named):
+    net, (x, y) = relus(64, 96, 64, 10), digits()
+    tracker = Tracker(net, x[:256], y[:256], optimizer=adam(net, 1e-2, decay))
+    net[4].weight.data *= 0.3
+    tracker.measure(50)
+    assert ("shrunk" in causes(tracker)) == is_named
+
+
 def test_features_that_are_down_to_one_direction_have_collapsed():
     net, (x, y) = relus(64, 96, 64, 10), digits()
     tracker = Tracker(net, x[:256], y[:256], held_out=(x[256:], y[256:]))

@@ -2,7 +2,7 @@
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from nhl_lightning.functional.alignment import as_targets
 from nhl_lightning.functional.centred import Centred, Scalar, centre
@@ -63,18 +63,20 @@ def row_errors(
     """
     centred, rows = Centred(features), len(features)
     gram = centred.features @ centred.features.T
-    squares = (gram.diagonal()[:, None] + gram.diagonal() - 2 * gram).clamp_min(0)
-    tiny, identity = torch.finfo(gram.dtype).tiny, torch.eye(rows).to(gram)
+    squares = (gram.diagonal()[:, None] + gram.diagonal()).sub_(gram, alpha=2).clamp_min_(0)
+    tiny = torch.finfo(gram.dtype).tiny
+    identity = torch.eye(rows, dtype=gram.dtype, device=gram.device)
     # The root has no slope at 0, which every row's distance from itself is.
-    distances = (squares / squares.mean().clamp_min(tiny)).clamp_min(tiny).sqrt()
-    factor = torch.linalg.cholesky_ex((-distances / 2).exp() + _RIDGE * identity).L
-    root = torch.linalg.solve_triangular(factor, identity, upper=False)
-    inverse = root.T @ root
-    sums = inverse.sum(1)
-    inverse = inverse - sums[:, None] * sums / sums.sum()  # This frees the intercept.
-    # A row's target less the others' mean is n / (n - 1) of its centred value.
+    distances = (squares / (4 * squares.mean()).clamp_min(tiny)).clamp_min_(tiny).sqrt()
+    factor = torch.linalg.cholesky_ex(distances.neg().exp_().add(identity, alpha=_RIDGE)).L
+    # The kernel's inverse is root.T @ root. Its part along the constant is the free intercept's.
+    root = torch.linalg.solve_triangular(factor, identity, upper=False, left=False)
+    constant = nn.functional.normalize(root.sum(1), dim=0)
+    root = root.addr(constant, constant @ root, alpha=-1)
     wanted = targets.to(gram)
-    guess = wanted - inverse @ wanted / inverse.diagonal()[:, None] * ((rows - 1) / rows)
+    residuals = root.T @ (root @ wanted) / root.square().sum(0)[:, None]
+    # A row's target less the others' mean is n / (n - 1) of its centred value.
+    guess = wanted - residuals * ((rows - 1) / rows)
     # One fitted factor stands in for a search over ridges, and keeps the score from going below 0.
     gain = ((guess * wanted).sum() / guess.square().sum().clamp_min(tiny)).clamp(0, 2)
     errors: Tensor = (wanted - gain * centred.varies * guess).square().sum(1)

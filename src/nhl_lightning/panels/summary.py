@@ -216,7 +216,7 @@ def _without_steady_weights(parts: list[str], results: Results) -> tuple[list[st
     ranked = sorted(changes, key=changes.__getitem__, reverse=True)
     steady = [part for rank, part in enumerate(ranked) if rank >= 4 or changes[part] < 0.01]
     note = f"The group norms of {len(steady)} more weight layers changed by at most"
-    return [p for p in parts if p not in steady], [f"{note} {changes[steady[0]]:.2%}."]
+    return [p for p in parts if p not in steady], [f"{note} {number(100 * changes[steady[0]])}%."]
 
 
 def _parts(setup: Setup, numbers: dict[str, float]) -> list[str]:

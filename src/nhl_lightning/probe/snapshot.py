@@ -144,6 +144,9 @@ def _parts_of(value: Any) -> list[Any]:
 
 
 def _contents(holder: Any) -> Any:
+    # First, since most are a module's empty hooks, and asking for a `torch.Generator` is slow.
+    if isinstance(holder, dict):
+        return dict(holder) if holder else {}
     if isinstance(holder, _GENERATORS):
         return (_generator_state(holder),)
     # A scripted module's registries are no dicts, but have items.
@@ -157,19 +160,20 @@ def _generator_state(generator: Any) -> Any:
 
 
 def _refill(holder: Any, contents: Any) -> None:
-    if isinstance(holder, np.random.Generator):
+    if isinstance(holder, _CONTAINERS):
+        if not _is_same(holder, contents):
+            holder.clear()
+            (holder.update if isinstance(holder, dict | set) else holder.extend)(contents)
+    elif isinstance(holder, np.random.Generator):
         holder.bit_generator.state = contents[0]
     elif isinstance(holder, random.Random):
         holder.setstate(contents[0])
     elif isinstance(holder, torch.Generator | np.random.RandomState):
         holder.set_state(contents[0])
-    elif not isinstance(holder, _CONTAINERS):
+    else:
         for name, tensor in contents.items():
             if holder[name] is not tensor:
                 holder[name] = tensor
-    elif not _is_same(holder, contents):
-        holder.clear()
-        (holder.update if isinstance(holder, dict | set) else holder.extend)(contents)
 
 
 def _is_same(holder: Any, contents: Any) -> bool:

@@ -39,6 +39,15 @@ def nominal_lr(group: dict[str, Any]) -> float:
     return float(group.get("max_lr", group.get("initial_lr", group["lr"])))
 
 
+def could_halve(optimizer: Optimizer, group: dict[str, Any], steps: int) -> bool:
+    """Whether a group's weight decay could have done much to halve a weight in so many steps."""
+    decay = float(group.get("weight_decay", 0))
+    if kind_of(optimizer, group) not in ("adamw", "muon"):
+        # Momentum or normalising multiplies a decay that is added to the gradient.
+        return decay > 0
+    return decay * max(nominal_lr(group), float(optimizer.defaults["lr"])) * steps >= 0.1
+
+
 def adjustment(kind: str, group: dict[str, Any], tensor: Tensor) -> float:
     """The factor that an optimizer itself puts on a tensor's rate, as Muon does by its shape."""
     if kind != "muon":

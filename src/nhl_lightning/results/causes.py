@@ -68,7 +68,7 @@ def _stuck(results: Results, words: dict[str, str]) -> str:
 def _shrunk(results: Results, words: dict[str, str]) -> str:
     shrunk, last = results.evidence.shrunk, [*results.evidence.layers.items()][-1:]
     # Long runs shed much of their starting norm, and grokking depends on that.
-    if not shrunk or any(words[part] == LEARNING for part, _ in last):
+    if not shrunk or any(_gains(layer, words[part]) for part, layer in last):
         return ""
     least = min(shrunk, key=shrunk.__getitem__)
     others = [name for name in shrunk if name != least]
@@ -80,5 +80,5 @@ def _shrunk(results: Results, words: dict[str, str]) -> str:
 
 
 def _gains(layer: LayerEvidence, word: str) -> bool:
-    """Without held-out rows, the training rows must show that the other units do the work."""
+    """Without held-out rows, the training rows must show that the layer is doing well."""
     return word == LEARNING if layer.held_out else bool(layer.training and layer.training.rose())

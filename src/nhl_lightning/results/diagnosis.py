@@ -95,9 +95,10 @@ def _the_rest(results: Results, words: dict[str, str], is_healthy: bool) -> Iter
         subject = _are(results, moving, "has")
         yield f"{subject} **moved**, which may or may not have helped. {evidence.no_held_out}"
     elif is_healthy and moving:
+        opening = all_is_well if results.setup.starts_trained else "No fault shows. "
         yield (
-            f"No fault shows. {_are(results, moving, 'has')} **moved**, by too little gain or loss "
-            f"to tell from noise: {_scores(results, moving)}."
+            f"{opening}{_are(results, moving, 'has')} **moved**, by too little gain or loss to "
+            f"tell from noise: {_scores(results, moving)}."
         )
     elif is_healthy and results.setup.starts_trained:
         yield f"{all_is_well}The features have hardly changed, as is usual in a gentle fine-tune."

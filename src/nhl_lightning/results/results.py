@@ -80,7 +80,7 @@ class Setup:
         if len(shown) == len(self.feature_sets) > 3:
             return f"all {len(shown)} layers"
         if len(shown) > most + 1:
-            shown[most - 1 : -1] = [f"{len(shown) - most} more"]
+            return f"layers {shown[0]}, {shown[-1]} and {len(shown) - 2} between them"
         return f"layers {', '.join(shown[:-1])} and {shown[-1]}" if others else shown[0]
 
 

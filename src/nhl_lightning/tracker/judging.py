@@ -13,6 +13,7 @@ from nhl_lightning.functional.kernels import directions
 from nhl_lightning.functional.precision import full_precision, moved
 from nhl_lightning.functional.score import FEWEST_ROWS, row_errors, scored_targets
 from nhl_lightning.quantities.context import Context, Stack
+from nhl_lightning.rates.optimizers import could_halve
 from nhl_lightning.results import Results
 from nhl_lightning.results.evidence import Evidence, LayerEvidence, Scores
 from nhl_lightning.results.verdicts import motion
@@ -159,8 +160,13 @@ def _with_weights(evidence: Evidence, subject: Subject, start: Start) -> Evidenc
     norms = {name: (start.matrices[name][0], size[0]) for name, size in sizes.items()}
     unmoved = {name for name, size in sizes.items() if size == start.matrices[name]}
     unheld = subject.unheld() if unmoved else set()
+    shrunk = {name: now / before for name, (before, now) in norms.items() if now < before / 2}
+    if subject.groups and 2 * len(shrunk) < len(matrices):
+        # Gradients alone shrink a matrix that is of no use, whereas a penalty shrinks most.
+        groups = {name: subject.groups.get(matrices[name]) for name in shrunk}
+        shrunk = {n: shrunk[n] for n, g in groups.items() if g and could_halve(*g, evidence.step)}
     return replace(
         evidence,
-        shrunk={name: now / before for name, (before, now) in norms.items() if now < before / 2},
+        shrunk=shrunk,
         untrained=[name for name, m in matrices.items() if name in unmoved and m in unheld],
     )
