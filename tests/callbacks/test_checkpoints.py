@@ -155,7 +155,7 @@ def test_an_earlier_checkpoint_of_tokens_resumes_on_its_own_rows():
     assert "the first 20 positions" in resumed.summary
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("format_*")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("format_*.ckpt")), ids=lambda path: path.stem)
 def test_every_released_checkpoint_opens_whole(path):
     saved = torch.load(path)["callbacks"]["NHLMonitor[nhl]"]
     tracker = Tracker.from_checkpoint(path, Model.load_from_checkpoint(path))
