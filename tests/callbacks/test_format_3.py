@@ -61,9 +61,7 @@ def test_a_checkpoint_opens_whole(stored, name):
     tracker.measure(64)
     assert_measures(tracker.history, 64, model.net)
     kernel = oracle.kernel(first_weights().fc1(PROBE[0]).relu().detach())
-    assert oracle.cka(tracker.history.kernels("layer_1")[0].double(), kernel) == pytest.approx(
-        1, abs=1e-4
-    )
+    assert tracker.history.kernels("layer_1")[0].numpy() == pytest.approx(kernel, abs=1e-4)
     main(["report", str(path), "--out", "out"])
     assert "Watching `net`" in Path("out/summary.md").read_text()
 

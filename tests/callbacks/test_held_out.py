@@ -241,3 +241,19 @@ def test_weights_in_no_optimizer_are_named_unless_they_are_frozen():
     )
     (model := make()).net[0].requires_grad_(False)
     assert not run(model, batches(), NHLMonitor()).notices
+
+
+def test_a_head_behind_trained_layers_is_not_blamed_for_the_probes_stale_inputs():
+    def ruinous(m, b):
+        spread = m.net[0].weight.var(1).mean()
+        return 1e-3 * F.cross_entropy(m.net(m.front(b[0])), b[1]) + 1e3 * spread
+
+    parts = {"front": lambda: nn.Linear(8, 8), "net": lambda: mlp(8, 32, 3)}
+    words = []
+    for trains_front in (False, True):
+        model = Checked(ruinous, **parts)
+        model.front.requires_grad_(trains_front)
+        run(model, batches(), monitor := NHLMonitor(), max_epochs=20)
+        words.append(monitor.verdicts["layer_1"])
+    assert words == ["getting worse", "moved"]
+    assert "lie in front of `net`" in monitor.diagnosis

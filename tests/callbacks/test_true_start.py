@@ -203,6 +203,12 @@ def test_a_probe_that_fits_in_neither_form_gets_a_notice():
     assert "batch-transfer hooks" in done.notices["pairing"]
 
 
+def test_the_width_of_a_body_is_no_number_of_classes():
+    parts = {"net": lambda: mlp(8, 12, 40), "head": lambda: nn.Linear(40, 3)}
+    model = Scripted(lambda m, b: F.cross_entropy(m.head(m.net(b[0])), b[1]), **parts)
+    assert not run(model, batches(), NHLMonitor()).notices
+
+
 @pytest.mark.parametrize(("found", "classes", "is_told"), [(2, 10, 1), (9, 10, 0), (60, 999, 0)])
 def test_a_probe_with_a_few_of_the_classes_gets_a_notice(found, classes, is_told):
     labels = torch.arange(64) * found // 64

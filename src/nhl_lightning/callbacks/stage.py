@@ -228,7 +228,7 @@ class Stage:
         assert isinstance(phase, Measuring) and phase.start is not None
         readouts = [row.fan_out for row in run.results.setup.weights if row.role == "readout"]
         if self._settings.probe is None and self._settings.request.wants_targets:
-            is_classifier = len(readouts) == 1 and phase.watched.is_supervised
+            is_classifier = len(readouts) == 1 and phase.watched.layout.get("has_logits")
             run.notices.give_all(
                 doubts.about_classes(phase.probe, readouts[0]) if is_classifier else {}
             )

@@ -35,6 +35,8 @@ class Labels:
     is_made: bool = False
     #: Whether a loss is known to fit the call's outputs to targets from the batch.
     is_fitted: bool = False
+    #: Whether the call's own outputs are known to be the scores of these classes.
+    has_logits: bool = False
     #: Notices, by kind.
     doubts: dict[str, str] = field(default_factory=dict)
 
@@ -70,7 +72,8 @@ def from_losses(
     labels = Labels(
         values, origin, source, loss.is_traced, loss.ignore_index, numbers, source is None
     )
-    labels.is_fitted = source is not None or (loss.is_traced and not numbers)
+    labels.has_logits = loss.is_traced and not numbers
+    labels.is_fitted = source is not None or labels.has_logits
     if any(source_of(other, {(): values}) != Source(()) for _, other in fitting[1:]):
         labels.doubts["several_targets"] = (
             "The loss has several sets of targets, as under mixup or with several tasks, and "
@@ -129,6 +132,7 @@ def from_target(
         ignore_index=like.ignore_index,
         numbers=like.numbers,
         is_fitted=like.is_fitted,
+        has_logits=like.has_logits,
     )
 
 

@@ -21,6 +21,7 @@ def layout_of(example: Example) -> dict[str, Any]:
         "targets": None if labels.source is None else _key(labels.source),
         "ignore_index": labels.ignore_index,
         "numbers": labels.numbers,
+        "has_logits": labels.has_logits,
         "is_assumed": example.is_assumed,
     }
 

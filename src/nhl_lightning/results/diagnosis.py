@@ -32,6 +32,7 @@ def diagnosis_of(results: Results) -> str:
     causes = causes_of(results)
     about_rates = [notices[kind] for kind in _ABOUT_RATES if kind in notices]
     faults = [*_harm(results, words, advises=not causes), *causes.values(), *about_rates]
+    faults += [notices["front"]] if "front" in notices else []
     slow, code = ("", "") if causes or about_rates else _slow_layers(results, words)
     lines = [*faults, slow] if slow else faults
     rest = list(_the_rest(results, words, is_healthy=not lines))

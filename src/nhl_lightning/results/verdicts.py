@@ -29,7 +29,10 @@ def verdicts_of(results: Results) -> dict[str, str]:
     for part, layer in reversed(evidence.layers.items()):
         word = _verdict(layer, LEARNING in words.values())
         # Weights that are thrown far can make a layer easier to read by accident.
-        words[part] = MOVED if word == LEARNING and (is_wrecked or layer.collapse) else word
+        is_luck = word == LEARNING and (is_wrecked or layer.collapse)
+        # A layer behind others that train is no longer meant for the inputs that the probe holds.
+        is_unfair = word in (MEMORISING, WORSE, NO_GAIN) and "front" in results.notices
+        words[part] = MOVED if is_luck or is_unfair else word
     return {part: words[part] for part in evidence.layers}
 
 
