@@ -77,6 +77,28 @@ def loader(rows=48, batch_size=8, **options):
     return DataLoader(TensorDataset(*data(rows)), batch_size=batch_size, **options)
 
 
+class Resumable:
+    """Batches, by default the six of `loader()`, from where a checkpoint left off."""
+
+    def __init__(self, batches=None):
+        self.batches, self.position = batches or list(loader()), 0
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        self.position %= len(self)
+        while self.position < len(self):
+            self.position += 1
+            yield self.batches[self.position - 1]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
 class Memory(Logger):
     """Keeps each tag's (step, value) pairs, in the order in which they came."""
 

@@ -10,31 +10,9 @@ from nhl_lightning import NHLMonitor, NHLWarning, Tracker
 from nhl_lightning._compat.dispatch import pytree
 from nhl_lightning.cli import main
 from tests import oracle
-from tests.runs import MLP, Model, data, fit, loader, notices
+from tests.runs import MLP, Model, Resumable, data, fit, notices
 
 FIXTURES = Path(__file__).parent / "checkpoints"
-
-
-class Resumable:
-    """The six batches of `loader()`, from where a checkpoint left off."""
-
-    def __init__(self):
-        self.batches, self.position = list(loader()), 0
-
-    def __len__(self):
-        return len(self.batches)
-
-    def __iter__(self):
-        self.position %= len(self)
-        while self.position < len(self):
-            self.position += 1
-            yield self.batches[self.position - 1]
-
-    def state_dict(self):
-        return {"position": self.position}
-
-    def load_state_dict(self, state):
-        self.position = state["position"]
 
 
 def monitor():

@@ -11,8 +11,8 @@ from nhl_lightning import NHLMonitor, Tracker
 from nhl_lightning.cli import main
 from nhl_lightning.functional import score
 from tests import oracle
-from tests.callbacks.test_checkpoints import FIXTURES, Resumable
-from tests.runs import MLP, Validated, data, trainer
+from tests.callbacks.test_checkpoints import FIXTURES
+from tests.runs import MLP, Resumable, Validated, data, trainer
 
 PROBE, NEW = [values[:36] for values in data()], data(96, seed=2)
 #: The probe is full at step 5, and validation first runs at step 6.

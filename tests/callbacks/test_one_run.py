@@ -12,6 +12,7 @@ from torch import nn
 
 from nhl_lightning import NHLMonitor, Tracker
 from nhl_lightning.tracker.checkpoints import saved_results
+from tests.runs import Resumable
 from tests.steps import NEW, NEW_Y, Checked, Scripted, X, Y, batches, curves, mlp, rms, run
 
 HOOKS = [
@@ -21,26 +22,8 @@ HOOKS = [
 ]
 
 
-class Resumable:
-    """Batches that go on from where a checkpoint left off."""
-
-    def __init__(self, size):
-        self.batches, self.position = list(zip(X.split(size), Y.split(size), strict=True)), 0
-
-    def __len__(self):
-        return len(self.batches)
-
-    def __iter__(self):
-        self.position %= len(self)
-        while self.position < len(self):
-            self.position += 1
-            yield self.batches[self.position - 1]
-
-    def state_dict(self):
-        return {"position": self.position}
-
-    def load_state_dict(self, state):
-        self.position = state["position"]
+def resumable(size):
+    return Resumable(list(zip(X.split(size), Y.split(size), strict=True)))
 
 
 def random_fit(seed):
@@ -59,7 +42,7 @@ def random_fit(seed):
         monitor = NHLMonitor(strict=True, **arguments)
         others = [make(monitor) for make in callbacks]
         order = [monitor, *others] if first else [*others, monitor]
-        done = run(kind(), Resumable(size), *order, max_steps=steps, **options, **more)
+        done = run(kind(), resumable(size), *order, max_steps=steps, **options, **more)
         kept = {
             step: {p: k.tolist() for p, k in own.items()}
             for step, own in monitor.history.kept.items()

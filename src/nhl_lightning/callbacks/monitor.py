@@ -19,11 +19,11 @@ from nhl_lightning.callbacks.validation import HeldOutCollector
 from nhl_lightning.capture.batches import tensors_of
 from nhl_lightning.capture.given import GivenProbe
 from nhl_lightning.capture.settings import DEFAULT_ROWS, Settings, check_target
+from nhl_lightning.functional.score import HELD_OUT_SAMPLES
 from nhl_lightning.probe.guard import untracked
 from nhl_lightning.quantities.arguments import as_request
 from nhl_lightning.results import Results
 from nhl_lightning.results.markdown import literal
-from nhl_lightning.tracker import held_out as held_out_rows
 from nhl_lightning.tracker import paths, resuming
 from nhl_lightning.tracker.arguments import check_kernels, check_probe_size
 from nhl_lightning.tracker.checkpoints import state_key
@@ -112,7 +112,7 @@ class NHLMonitor(Front, Callback):
             check_kernels(request, [size or DEFAULT_ROWS])
         if not isinstance(held_out, bool | None):
             # More than are needed, since repeated rows and the probe's own are dropped.
-            held_out = GivenProbe.of(held_out, "held_out", target, 2 * held_out_rows.SAMPLES)
+            held_out = GivenProbe.of(held_out, "held_out", target, 2 * HELD_OUT_SAMPLES)
         self._settings = Settings(
             request=request,
             name=name,

@@ -11,6 +11,7 @@ from nhl_lightning.callbacks.step_wrapper import StepWrapper
 from nhl_lightning.capture.settings import Settings
 from nhl_lightning.capture.step import Step
 from nhl_lightning.capture.validation import held_out_batch
+from nhl_lightning.functional.score import HELD_OUT_SAMPLES
 from nhl_lightning.tracker import held_out
 from nhl_lightning.tracker.held_out import HeldOut, HeldOutSample
 from nhl_lightning.tracker.phases import Filling, Measuring
@@ -30,7 +31,7 @@ class HeldOutCollector:
 
     def before_batch(self, batch: Any, loader: int) -> None:
         self.stop()
-        if sum(step.batch_size for _, step in self._steps) >= 2 * held_out.SAMPLES:
+        if sum(step.batch_size for _, step in self._steps) >= 2 * HELD_OUT_SAMPLES:
             return
         chosen, trainer = None, self._trainer
         with suppress(TypeError, ValueError):

@@ -11,6 +11,8 @@ from nhl_lightning.functional.precision import full_precision, moved, widened
 
 #: On fewer rows a score is mostly noise. Its time grows with the cube of their number.
 FEWEST_ROWS, MOST_ROWS = 64, 8192
+#: A score depends on the number of rows, so all runs and limits hold out and score as many.
+HELD_OUT_SAMPLES, SCORED_ROWS = 256, 512
 _RIDGE = 0.1
 #: Leaving one row out of a smaller class leaves too few to predict it from.
 _FEWEST_IN_A_CLASS = 4

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from nhl_lightning.functional.inputs import Array, as_tensor, require_same_rows
 from nhl_lightning.functional.precision import full_precision
+from nhl_lightning.functional.score import HELD_OUT_SAMPLES
 from nhl_lightning.ladder import LadderError
 from nhl_lightning.limits.chain import chain_of
 from nhl_lightning.limits.dynamics.problem import (
@@ -30,7 +31,6 @@ from nhl_lightning.reader import read, read_ladder, settle
 
 #: Into how many parts one number of steps is cut.
 _PARTS = 20
-_HELD_OUT_ROWS = 256
 
 
 def infinite_width(
@@ -142,7 +142,7 @@ def _sampled(held_out: tuple[Array, Array], probe: Tensor) -> tuple[Tensor, Tens
     require_same_rows(held_out=inputs, targets=targets)
     padding = padding_of(as_call(probe, "probe"))
     rows = {key: row for row, key in enumerate(fingerprints([inputs], padding).tolist())}
-    keys = sorted(rows.keys() - set(fingerprints([probe], padding).tolist()))[:_HELD_OUT_ROWS]
+    keys = sorted(rows.keys() - set(fingerprints([probe], padding).tolist()))[:HELD_OUT_SAMPLES]
     if not keys:
         raise ValueError("Every row of `held_out` is in the probe. Pass rows that are not.")
     chosen = [rows[key] for key in keys]

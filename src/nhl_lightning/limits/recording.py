@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nhl_lightning.functional.score import FEWEST_ROWS, score
+from nhl_lightning.functional.score import FEWEST_ROWS, SCORED_ROWS, score
 from nhl_lightning.ladder.ladder import Ladder, Rung, numbered_part
 from nhl_lightning.ladder.link import Link
 from nhl_lightning.limits.dynamics.network import Network
@@ -18,8 +18,6 @@ from nhl_lightning.quantities.targets import unlabelled
 Numbers = dict[str, float]
 
 _FROM_THE_START = ("group_norm", "kernel_change", "feature_change")
-#: A run scores at most this many rows, and a score depends on their number.
-_MOST_SCORED = 512
 
 
 def comparable(
@@ -48,7 +46,7 @@ def _scored(
     numbers = comparable(ladder, targets, baseline, quantities)
     if (
         targets is None
-        or not FEWEST_ROWS <= len(targets) <= _MOST_SCORED
+        or not FEWEST_ROWS <= len(targets) <= SCORED_ROWS
         or unlabelled(targets).any()
     ):
         return numbers

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from nhl_lightning.functional.score import HELD_OUT_SAMPLES, SCORED_ROWS
 from nhl_lightning.probe.fingerprints import fingerprints, padding_of
 from nhl_lightning.probe.probe import Batch, Probe
 from nhl_lightning.quantities.context import Context
 
-SAMPLES = 256
-#: Where rows are positions: how many to take, and from how many samples at least.
-POSITIONS, _FEWEST_SAMPLES = 512, 64
+#: Where rows are positions, they come from at least so many samples.
+_FEWEST_SAMPLES = 64
 
 NO_VALIDATION = "To find out, add a validation loader, or pass `held_out=`."
 NOT_GIVEN = "To find out, pass `held_out=(inputs, targets)`."
@@ -69,7 +69,7 @@ class HeldOutSample:
         rows = {key: row for row, key in enumerate(self._keys(batch))}
         self._offered += len(rows)
         self._found |= rows.keys() & self._known
-        best = sorted((rows.keys() - self._known) | self._kept.keys())[:SAMPLES]
+        best = sorted((rows.keys() - self._known) | self._kept.keys())[:HELD_OUT_SAMPLES]
         if new := [key for key in best if key not in self._kept]:
             taken = batch.take([rows[key] for key in new]).mapped(lambda t: t.to("cpu", copy=True))
             self._kept |= {key: (taken, place) for place, key in enumerate(new)}
@@ -85,7 +85,7 @@ class HeldOutSample:
         places: dict[int, tuple[Batch, list[int]]] = {}
         for batch, place in self._kept.values():
             places.setdefault(id(batch), (batch, []))[1].append(place)
-        probe = replace(self._training, batches=(), rows=POSITIONS, first_rows=False)
+        probe = replace(self._training, batches=(), rows=SCORED_ROWS, first_rows=False)
         # Batches of one length are joined if they follow each other.
         for batch, own in sorted(places.values(), key=lambda p: p[0].call.tensors[0].shape[1:]):
             probe = probe.extended(batch.take(own))
@@ -111,5 +111,5 @@ def samples_for(trial: Context) -> int:
     """How many are needed, to judge by the layers on a few."""
     lengths = [rung.tokens for stack in trial.stacks for rung in stack.rungs if stack.targets]
     if trial.averaged or not lengths:
-        return SAMPLES
-    return min(SAMPLES, max(_FEWEST_SAMPLES, math.ceil(POSITIONS / min(lengths))))
+        return HELD_OUT_SAMPLES
+    return min(HELD_OUT_SAMPLES, max(_FEWEST_SAMPLES, math.ceil(SCORED_ROWS / min(lengths))))

@@ -11,13 +11,18 @@ from torch import Tensor
 from nhl_lightning.functional.alignment import alignment
 from nhl_lightning.functional.kernels import directions
 from nhl_lightning.functional.precision import full_precision, moved
-from nhl_lightning.functional.score import FEWEST_ROWS, row_errors, scored_targets
+from nhl_lightning.functional.score import (
+    FEWEST_ROWS,
+    SCORED_ROWS,
+    row_errors,
+    scored_targets,
+)
 from nhl_lightning.quantities.context import Context, Stack
 from nhl_lightning.rates.optimizers import could_halve
 from nhl_lightning.results import Results
 from nhl_lightning.results.evidence import Evidence, LayerEvidence, Scores
 from nhl_lightning.results.verdicts import motion
-from nhl_lightning.tracker import held_out, symptoms
+from nhl_lightning.tracker import symptoms
 from nhl_lightning.tracker.measurement import Measurement
 from nhl_lightning.tracker.phases import Measuring
 from nhl_lightning.tracker.start import Start
@@ -89,7 +94,7 @@ def _errors(
     def each(stack: Stack) -> Iterator[tuple[str, Tensor]]:
         assert stack.targets is not None
         values = stack.targets.values
-        rows = slice(None, None, math.ceil(len(values) / held_out.POSITIONS))
+        rows = slice(None, None, math.ceil(len(values) / SCORED_ROWS))
         if (key := ("scored", stack.targets)) not in memo:
             columns = scored_targets(values[rows])
             is_scored = len(columns) >= FEWEST_ROWS and bool(columns.isfinite().all())
