@@ -16,17 +16,14 @@ from tests import hooks, networks, oracle
 
 N = 8
 #: Each config takes those that it has.
-SIZES = dict.fromkeys(
-    ["hidden_size", "d_model", "n_embd", "embedding_size", "vocab_size", "num_labels", "projection_dim"], N
-)
-SIZES |= dict.fromkeys(
-    ["intermediate_size", "d_ff", "ffn_dim", "encoder_ffn_dim", "decoder_ffn_dim", "hidden_dim", "n_inner", "moe_intermediate_size", "shared_expert_intermediate_size", "feed_forward_size"],
-    2 * N,
-)
-SIZES |= dict.fromkeys(
-    ["num_hidden_layers", "num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers", "num_attention_heads", "num_heads", "encoder_attention_heads", "decoder_attention_heads", "num_key_value_heads", "num_experts_per_tok"],
-    2,
-)
+_BY_SIZE = {
+    N: "hidden_size d_model n_embd embedding_size vocab_size num_labels projection_dim",
+    2 * N: "intermediate_size d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_dim n_inner",
+    2: "num_hidden_layers num_layers num_decoder_layers encoder_layers decoder_layers "
+    "num_attention_heads num_heads encoder_attention_heads decoder_attention_heads "
+    "num_key_value_heads num_experts_per_tok",
+}
+SIZES = {key: size for size, keys in _BY_SIZE.items() for key in keys.split()}
 SIZES |= {"head_dim": 4, "d_kv": 4, "num_experts": 4, "num_local_experts": 4, "rotary_dim": 2}
 SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1, "decoder_start_token_id": 1}
 FUNCTIONS = ("relu", "gelu", "silu", "tanh", "sigmoid", "softplus", "mul")
@@ -115,17 +112,27 @@ SETUPS = {
     "DINOv2": image("Dinov2ForImageClassification", **PATCHES),
     "Swin": image(
         "SwinForImageClassification",
-        image_size=8, patch_size=1, embed_dim=N, window_size=2,
-        depths=[2, 1], num_heads=[2, 2],
+        image_size=8,
+        patch_size=1,
+        embed_dim=N,
+        window_size=2,
+        depths=[2, 1],
+        num_heads=[2, 2],
     ),
     "ConvNeXt": image("ConvNextForImageClassification", **STAGES, patch_size=2),
     "ResNet": image("ResNetForImageClassification", **STAGES, layer_type="basic"),
     "SegFormer": image(
         "SegformerForSemanticSegmentation",
         "pixels",
-        num_encoder_blocks=2, sr_ratios=[2, 1], patch_sizes=[3, 3], strides=[1, 2],
-        num_attention_heads=[2, 2], mlp_ratios=[2, 2], decoder_hidden_size=N,
-        hidden_sizes=[8, 8], depths=[1, 1],
+        num_encoder_blocks=2,
+        sr_ratios=[2, 1],
+        patch_sizes=[3, 3],
+        strides=[1, 2],
+        num_attention_heads=[2, 2],
+        mlp_ratios=[2, 2],
+        decoder_hidden_size=N,
+        hidden_sizes=[8, 8],
+        depths=[1, 1],
     ),
     "CLIP": Setup(
         "CLIPModel",
@@ -242,13 +249,15 @@ def _among(name, parts):
     return any(part in name for part in parts)
 
 
-def expected(setup, name, table, targets, mask):
-    """The numbers of one feature set, as they would be for a part called `layer_1`."""
+def expected(setup, name, table, targets, mask, scales):
+    """The numbers of one feature set, if its kernel scale is near one of these."""
     is_masked = setup.masked is not None and setup.masked in name and table.shape[1] == N
     kept = oracle.array(mask) > 0 if is_masked else np.ones(table.shape[:2], bool)
     averaged = setup.task not in ("tokens", "pairs", "speech", "pixels")
-    labels = targets.reshape(N, -1).squeeze(1)
-    labels = None if _among(name, setup.unpaired) else labels
+    rows = table.mean(1, where=kept[..., None]) if averaged else table[kept]
+    if not np.isclose(scales, np.mean(rows**2), rtol=1e-2).any() or not np.ptp(rows, 0).any():
+        return {}
+    labels = None if _among(name, setup.unpaired) else targets.reshape(N, -1).squeeze(1)
     tags = hooks.layer_scalars("layer_1", (table, table, kept), None, labels, averaged)
     return {tag.partition("/")[0]: value for tag, value in tags.items()}
 
@@ -274,9 +283,8 @@ def surveyed(setup):
     for name, values, is_activation in seen_by_hooks(model, inputs):
         matched = set()
         for table in tables(setup, name, values):
-            own = expected(setup, name, table, targets, mask) if table.shape[2] > 1 else {}
-            if own and np.isclose(scales, own["nhl_kernel_scale"], rtol=1e-2).any():
-                matched |= {part for part, found in parts.items() if _agree(found, own)}
+            own = expected(setup, name, table, targets, mask, scales)
+            matched |= {part for part, found in parts.items() if _agree(found, own)}
         wrong -= matched
         missed += [name] if is_activation and not matched else []
     return len(parts), sorted(wrong), missed

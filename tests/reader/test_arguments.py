@@ -37,7 +37,7 @@ class Learner(L.LightningModule):
 
 
 def everywhere(net, make, samples=4 * BATCH):
-    """The numbers of a fit, a tracker and `measure`. `make` gives (*inputs, labels) of some rows."""
+    """The numbers of a fit, a tracker and `measure`. `make` gives some rows' (*inputs, labels)."""
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
     monitor = NHLMonitor(probe_size=8192, strict=True)
     trainer = L.Trainer(

@@ -52,7 +52,8 @@ def test_torch_has_no_further_composite_with_a_kernel_of_its_own():
         if "CompositeImplicitAutograd" in keys and keys & {"CPU", "CUDA", "MPS", "XPU"}:
             found.add(name)
     assert "linear" in found or "native_channel_shuffle" in found
-    assert {name for name in found if not name.endswith("_backward")} <= FRONTS.keys()
+    # No layer is a gradient or a factorisation.
+    assert {name for name in found if not re.search("_backward$|^linalg_", name)} <= FRONTS.keys()
 
 
 @pytest.mark.parametrize("name", [name for name in FRONTS if hasattr(aten, name)])

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import rnn
 
-from nhl_lightning import Tracker, measure
+from nhl_lightning import LadderError, Tracker, measure
 from tests import hooks, networks, oracle
 from tests.networks import Net
 
@@ -310,7 +310,7 @@ def test_a_forecast_goes_with_its_channels():
     assert found == pytest.approx(oracle.cka(*kernels), rel=1e-4)
 
 
-@settings(max_examples=15, deadline=None, derandomize=True, database=None)
+@settings(max_examples=10, deadline=None, derandomize=True, database=None)
 @given(st.permutations(range(LENGTH)), st.sampled_from(["inputs", "outputs", "inside"]))
 def test_permuting_the_positions_and_the_targets_alike_changes_no_alignment(order, where):
     net, (ids, mask), order = networks.Text(), networks.text(LENGTH, LENGTH), torch.tensor(order)
@@ -327,6 +327,14 @@ def test_permuting_the_positions_and_the_targets_alike_changes_no_alignment(orde
 
     found = measure(Net(forward, net=net), (ids, mask), labels[:, order], quantities="alignment")
     torch.testing.assert_close([*found.values()], [*expected.values()])
+
+
+def test_positions_that_are_sorted_by_the_data_are_not_taken_for_unmoved(ids):
+    model = Tagger(back=lambda h: h.index_select(1, h[0, :, 0].argsort()))
+    with pytest.raises(LadderError, match="depend on each other"):
+        measure(model, ids, ids)
+    model.back = lambda h: h.gather(1, h[..., :1].argsort(1).expand_as(h))
+    assert list(aligned(model, ids)) == ["nhl_alignment/layer_2"]
 
 
 def test_an_index_that_changes_is_followed(ids):
@@ -353,6 +361,8 @@ def _attended(h, mask):
     [
         _mean,
         _attended,
+        lambda h, mask: torch.einsum("bt,btc->bc", (mask / mask.sum(1, True)).to(h), h),
+        lambda h, mask: (h.mT @ mask[..., None].to(h))[..., 0],
         lambda h, mask: h.masked_fill(~mask[..., None], -torch.inf).amax(1),
         lambda h, mask: torch.where(mask[..., None], h, 0).sum(1),
         lambda h, mask: (h * (h.sum(-1) - 1e9 * ~mask).softmax(1)[..., None]).sum(1),

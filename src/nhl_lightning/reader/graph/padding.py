@@ -57,12 +57,18 @@ def _in_the_pass(
         if node.name == "_pack_padded_sequence" and not node.slot and len(node.args[0].shape) == 3:
             yield _in_packing(rows, node, sources)
         if not graph.is_weighted(node):
+            data = inputs[:1] if node.name == "div" else inputs
             keeps_flags = node.kind in Kind.MOVE | Kind.POINTWISE | Kind.RESIZE
-            if node.dtype == torch.bool or (keeps_flags and flags.issuperset(inputs)):
+            if node.dtype == torch.bool or (keeps_flags and flags.issuperset(data)):
                 flags.add(node)
             continue
         scores = next((source for source in inputs if source in keys), None)
-        if node.name in ("baddbmm", "bmm") and all(p in inputs for p in node.parents[-2:]):
+        if node.name == "bmm" and len(inputs) == 2 and not flags.isdisjoint(inputs):
+            # The mask weighs the positions that the product sums over.
+            mask, held = inputs if inputs[0] in flags else inputs[::-1]
+            ids = rows.ids[held].amin(-1 if held is inputs[1] else -2, keepdim=True).mT
+            yield Meeting(mask.order, "zero", held.order, ids, sources[mask])
+        elif node.name in ("baddbmm", "bmm") and all(p in inputs for p in node.parents[-2:]):
             keys[node] = node.parents[-1].order, rows.ids[node.parents[-1]].amin(-2, keepdim=True)
         elif scores and scores.size == node.size and node.kind in _KEEP_COLUMNS:
             holder, ids = keys[scores]
@@ -101,10 +107,8 @@ def _masks_in(node: Node, flags: set[Node]) -> Iterator[tuple[Node, Hides]]:
     for place, operand in enumerate(node.args):
         if not isinstance(operand, Node) or operand not in flags:
             continue
-        if node.name == "where" and not place:
-            is_kept = [isinstance(arg, Node) and arg.varies for arg in node.args[1:]]
-            if sum(is_kept) == 1:
-                yield operand, "zero" if is_kept[0] else "true"
+        if node.name == "where" and not place and node.args[1].varies != node.args[2].varies:
+            yield operand, "zero" if node.args[1].varies else "true"
         elif node.name in _HIDES:
             yield operand, _HIDES[node.name]
 
@@ -116,10 +120,9 @@ _HIDES |= {"add": "low", "baddbmm": "low"}
 def _is_pooled(rows: Rows, node: Node) -> bool:
     """Whether the next thing that is done to a node is to sum up or weigh its positions."""
     for user in rows.graph.users[node]:
-        if user.kind in Kind.REDUCTION | Kind.SOFTMAX:
-            if any(rows.ids[node].shape[dim] > 1 for dim in acted_on(user)):
-                return True
-        elif (is_layout(user) or user.name in ("div", "mul")) and _is_pooled(rows, user):
+        dims = acted_on(user) if user.kind in Kind.REDUCTION | Kind.SOFTMAX else []
+        passes_on = is_layout(user) or user.name in ("div", "mul")
+        if any(rows.ids[node].shape[d] > 1 for d in dims) or (passes_on and _is_pooled(rows, user)):
             return True
     return False
 

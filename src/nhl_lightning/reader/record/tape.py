@@ -27,7 +27,7 @@ _Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 
 _DROPPED = torch.empty(0, device="cpu")
 _PLAIN = {bool, complex, float, int, str, NoneType, torch.device, torch.dtype, torch.layout}
-_WANTS_HALF = re.compile(r"(?i)\b(b?f|fp|b?float)16|\bhalf")
+_WANTS_HALF = re.compile(r"(?i)\b(b?f|fp|b?float)16|\bhalf|dtype|data type|^$")
 
 
 class Scope(NamedTuple):

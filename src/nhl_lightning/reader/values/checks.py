@@ -51,14 +51,10 @@ def check_inputs(plan: Plan, tape: Tape) -> list[Check]:
 @torch.inference_mode()
 def check_layers(plan: Plan, nodes: Sequence[Node], links: Links) -> list[Check]:
     """Every link and activation, since a zero readout would hide a fault from the output."""
-    checks = []
-    for part, site in plan.features.items():
-        if site.activation is not PER_NEURON and site.before != site.after:
-            checks.append(_check_activation(part, site, nodes))
-    for part, layer in plan.weights.items():
-        if layer.matrix is None:
-            checks.append(_check_link(part, layer, links[part], nodes))
-    return checks
+    acting = {p: site for p, site in plan.features.items() if site.activation is not PER_NEURON}
+    checks = [_check_activation(p, s, nodes) for p, s in acting.items() if s.before != s.after]
+    wired = {part: site for part, site in plan.weights.items() if site.matrix is None}
+    return checks + [_check_link(part, site, links[part], nodes) for part, site in wired.items()]
 
 
 def few_of(samples: int) -> slice:
