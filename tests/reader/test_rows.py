@@ -275,6 +275,31 @@ def test_pixels_follow_the_ops(kind):
     assert_alignments(measure(model, x, y), *pairs)
 
 
+@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.parametrize(
+    "halved",
+    [
+        lambda h: F.avg_pool2d(h[:, None], (2, 1))[:, 0],
+        lambda h: F.max_pool1d(h.mT, 2).mT,
+        lambda h: h[:, ::2],
+    ],
+)
+def test_tokens_that_are_pooled_and_repeated_again(halved, skips):
+    def forward(s, x):
+        fine = s.first(x)
+        coarse = s.middle(torch.cat([fine[:, :1], halved(fine[:, 1:])], 1))
+        h = torch.cat([coarse[:, :1], coarse[:, 1:].repeat_interleave(2, 1)], 1)
+        return s.head(s.last(h + (fine if skips else s.places)))
+
+    layers = {"first": layer(), "middle": layer(), "last": layer(), "head": nn.Linear(WIDTH, 4)}
+    model = Net(forward, places=nn.Parameter(torch.randn(7, WIDTH)), **layers)
+    x, y = torch.randn(SAMPLES, 7, WIDTH), torch.randint(4, (SAMPLES, 7))
+    first, _, last = tanhs(model, x)
+    assert_alignments(measure(model, x, y, layers=[2, 3]), None, (last, y))
+    if skips:
+        assert_alignments(measure(model, x, y, layers=[1]), (first, y))
+
+
 def _decoded(s, x):
     memory = s.first(x.flip(2))
     return (x @ memory.mT).softmax(-1) @ memory

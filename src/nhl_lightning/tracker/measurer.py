@@ -100,7 +100,8 @@ class Measurer:
         if isinstance(run.phase, Filling):
             self.start()
         reading, start = self._read(verify=thorough), self._phase.start
-        if start is not None and not start.fits(reading, self.subject.matrices):
+        targets = _targets_of(self._phase.probe)
+        if start is not None and not start.fits(reading, targets, self.subject.matrices):
             self._restart(_REBUILT)
             return self.start()
         run.place_start(reading.ladder.device)
@@ -111,7 +112,7 @@ class Measurer:
             sums = {part: sums[part] for part in unmoved if part in sums}
         memo = phase.probe.memo if thorough and self.writer.takes_panels else None
         with self._checking(reading):
-            now = measured(reading, self._request, _targets_of(phase.probe), baseline, sums, memo)
+            now = measured(reading, self._request, targets, baseline, sums, memo)
         explain.explain_undefined(run.notices, now, run.step)
         reads = held_out and phase.held_out.is_ready and self.request.wants_held_out
         return replace(now, held_out=self._read_held_out()) if reads else now

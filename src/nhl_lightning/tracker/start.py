@@ -51,12 +51,16 @@ class Start:
         sizes = dict(zip(matrices, symptoms.sizes(matrices.values()), strict=True))
         return cls(baseline, sums, _widths(ladder), sizes, symptoms.spread(ladder.outputs))
 
-    def fits(self, reading: Reading, matrices: Callable[[], dict[str, Tensor]]) -> bool:
+    def fits(
+        self, reading: Reading, targets: Targets, matrices: Callable[[], dict[str, Tensor]]
+    ) -> bool:
         """False once a layer has been added, removed or widened, or is read at other rows."""
         ladder = reading.ladder
-        if shapes_of(ladder) != self.baseline.shapes or (reading.is_revised and not self.widths):
+        if shapes_of(ladder) != self.baseline.shapes:
             return False
-        if not self.widths or (widths := _widths(ladder)) == self.widths:
+        if not self.widths:
+            return not reading.is_revised and self._has_rows_of(ladder, targets)
+        if (widths := _widths(ladder)) == self.widths:
             return True
         is_resized = any(self.widths.get(part, width) != width for part, width in widths.items())
         # A branch that depends on the data may also make a layer come and go.
@@ -65,10 +69,14 @@ class Start:
     def has_layers_of(self, other: Context) -> bool:
         """Whether some other rows give the same layers, and have targets of the same kind."""
         found = _widths(other.ladder).items()
-        averaged = any(layer.means is not None for layer in self.baseline.layers.values())
-        has_means = any(rung.means is not None for rung in other.feature_sets.values())
-        is_alike = averaged == other.averaged or not has_means
-        return is_alike and bool(other.targets) and found <= self.widths.items()
+        is_alike = found <= self.widths.items() and self._has_rows_of(other.ladder, other.targets)
+        return is_alike and bool(other.targets)
+
+    def _has_rows_of(self, ladder: Ladder, targets: Targets) -> bool:
+        """Whether both average over positions, or neither does."""
+        placed = (part for part, rung in ladder.feature_sets.items() if rung.means is not None)
+        known = (self.baseline.layers[part] for part in placed if part in self.baseline.layers)
+        return {layer.means is not None for layer in known} <= {targets.averages(ladder)}
 
     @property
     def device(self) -> torch.device | None:

@@ -177,7 +177,10 @@ class Rows:
                     del choice[source]
         spans = {n: {d for d in range(rank) if ids.shape[d] > 1} for n, ids in choice.items()}
         finest = [n for n in choice if not any(spans[n] < other for other in spans.values())]
-        best = min(finest, key=lambda n: (n not in weighted, self._since.get(n, 0), self._depth[n]))
+        finest = [n for n in finest if n in weighted] or finest
+        # Upsampling repeats ids.
+        counts = {n: len(choice[n].unique()) if finest[1:] else 0 for n in finest}
+        best = min(finest, key=lambda n: (-counts[n], self._since.get(n, 0), self._depth[n]))
         self._since[node] = self._since.get(best, node.order)
         for source, ids in operands.items():
             self._taken(source, ids, choice[best])
@@ -315,7 +318,10 @@ class Rows:
 
     def _resized(self, node: Node, source: Node, ids: Tensor, first: int) -> Tensor:
         """Grids of one origin and one size have the same ids. `first` is their first axis."""
-        shape = torch.Size([*ids.shape[:first], *node.shape[first:]])
+        # Pooling may take the features for one more axis of a picture, and leave it alone.
+        sizes = zip(ids.shape, source.shape, node.shape, strict=True)
+        kept = [own if old == new and node.kind is Kind.RESIZE else new for own, old, new in sizes]
+        shape = torch.Size([*ids.shape[:first], *kept[first:]])
         if shape == ids.shape and source.shape[first:] == node.shape[first:]:
             return ids
         family, _ = self._family(ids)
@@ -349,8 +355,8 @@ class Rows:
         return ids
 
 
-def carried(ids: Tensor, route: Route) -> Tensor:
-    """What these ids have become at the end of a route; NONE for those that feed several rows."""
+def carried(ids: Tensor, route: Route, *, only: bool = True) -> Tensor:
+    """What these ids have become at the end of a route. `only` is as for `translated`."""
     for change in route:
-        ids = translated(ids, *change)
+        ids = translated(ids, *change, only=only)
     return ids

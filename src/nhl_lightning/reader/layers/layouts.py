@@ -107,10 +107,12 @@ class Layouts:
     def _feeds(self, ids: Tensor, route: Route | None) -> tuple[Frame | str, Tensor | None]:
         if self._output is None or route is None:
             return _POOLED if self._output is None else _UNPAIRED, None
-        (_, frame, own, _), reached = self._output, carried(ids, route)
+        _, frame, own, _ = self._output
         for grid in (own, *self._rows.other_sizes(own)):
-            feeds = translated(reached, grid, counted(grid.shape))
-            if len(fed := feeds[feeds != NONE]) and len(fed.unique()) == len(fed):
+            ends = (*route, (grid, counted(grid.shape)))
+            feeds, any_fed = carried(ids, ends), carried(ids, ends, only=False)
+            fed = feeds[feeds != NONE]
+            if len(fed) and len(fed.unique()) == len(fed) and feeds.equal(any_fed):
                 # A loss may resize the outputs, so a grid of another size could have targets too.
                 sizes = dict(zip(frame.dims[::-1], grid.squeeze().shape[::-1], strict=False))
                 resized = tuple(sizes.get(dim, size) for dim, size in enumerate(frame.shape))
