@@ -18,6 +18,7 @@ __all__ = [
     "in_backward_pass",
     "is_higher_order",
     "is_transformed",
+    "packing_calls",
     "pytree",
     "version_restorer",
 ]
@@ -51,6 +52,11 @@ def composite_kernel(op: Any) -> Callable[..., Any] | None:
 def is_higher_order(op: Any) -> bool:
     """Whether it takes functions and has no schema, as `cond` and `flex_attention` do."""
     return isinstance(op, private(torch, "_ops.HigherOrderOperator"))
+
+
+def packing_calls() -> list[Any]:
+    """What `pack_padded_sequence` and `pad_packed_sequence` call."""
+    return [private(torch, name) for name in ("_pack_padded_sequence", "_pad_packed_sequence")]
 
 
 def in_backward_pass() -> bool:

@@ -10,7 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nhl_lightning._compat.dispatch import arguments_of, composite_kernel, is_higher_order
+from nhl_lightning._compat.dispatch import (
+    arguments_of,
+    composite_kernel,
+    is_higher_order,
+    packing_calls,
+)
 
 aten = torch.ops.aten
 
@@ -200,15 +205,13 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     aten.rrelu_with_noise.default: _rrelu,
 }
 
-#: Calls that branch on the device, or on the lengths, before any op is seen. Each is one node.
-WHOLE_CALLS = {
-    function: Op(function.__name__, kind, function)
-    for kind, functions in {
-        Kind.RECURRENT: [torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu],
-        Kind.PACK: [torch._pack_padded_sequence, torch._pad_packed_sequence],
-    }.items()
-    for function in functions
-} | {cell: Op(cell.__name__, Kind.RECURRENT, cell) for cell in (torch.lstm_cell, torch.gru_cell)}
+
+@cache
+def whole_calls() -> dict[Any, Op]:
+    """Those that branch on the device, or on the lengths, before any op is seen: one node each."""
+    layers = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, torch.lstm_cell, torch.gru_cell
+    kinds = dict.fromkeys(layers, Kind.RECURRENT) | dict.fromkeys(packing_calls(), Kind.PACK)
+    return {function: Op(function.__name__, kind, function) for function, kind in kinds.items()}
 
 
 def check_indices(op: Op, args: tuple[Any, ...]) -> None:

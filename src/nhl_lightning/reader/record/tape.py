@@ -372,7 +372,7 @@ class _WholeCalls(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (op := ops.WHOLE_CALLS.get(func)) is None:
+        if (op := ops.whole_calls().get(func)) is None:
             return func(*args, **kwargs or {})
         return self._recorder.note(op, func, args, kwargs or {})
 
