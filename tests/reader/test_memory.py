@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from nhl_lightning import LadderError, Tracker, measure, read_ladder
+from nhl_lightning.ladder.checks import settle
 from nhl_lightning.probe.probe import as_probe
-from nhl_lightning.reader import passes, read, settle
+from nhl_lightning.reader import passes, read
 from tests import networks
 from tests.reader.test_checks import scaling
 

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from nhl_lightning import measure, read_ladder
+from nhl_lightning.ladder.checks import settle
 from nhl_lightning.probe.call import as_call
 from nhl_lightning.probe.probe import Batch, Probe, as_probe
 from nhl_lightning.quantities.arguments import as_request
@@ -12,7 +13,7 @@ from nhl_lightning.quantities.baseline import Baseline
 from nhl_lightning.quantities.context import Context
 from nhl_lightning.quantities.measure import compute
 from nhl_lightning.quantities.targets import Targets
-from nhl_lightning.reader import read, settle
+from nhl_lightning.reader import read
 from tests import hooks, networks, oracle
 from tests.hooks import Layout
 from tests.networks import Attention, Block, ImageBlock, Net, Residual, Text

@@ -18,8 +18,7 @@ from nhl_lightning._compat import autograd
 from nhl_lightning._compat.dispatch import in_backward_pass, pytree
 from nhl_lightning._compat.modules import COMPILED_CALL
 from nhl_lightning.capture.batches import is_dense
-from nhl_lightning.probe.call import Call, opened
-from nhl_lightning.reader import tensors_in
+from nhl_lightning.probe.call import Call, opened, tensors_in
 from nhl_lightning.tracker.subject import IS_PROBING
 
 #: A loop may call one module many times.

@@ -19,10 +19,11 @@ from nhl_lightning.capture.step import Example, Step
 from nhl_lightning.capture.transfer import Prepared, Transfer, prepared
 from nhl_lightning.capture.validation import layout_of
 from nhl_lightning.ladder import Ladder, LadderError
+from nhl_lightning.ladder.checks import settle
 from nhl_lightning.probe.call import MAX_ROWS
 from nhl_lightning.probe.probe import Batch, Probe
 from nhl_lightning.quantities.targets import Targets
-from nhl_lightning.reader import Extras, settle
+from nhl_lightning.reader import Extras
 from nhl_lightning.results.markdown import listed, literal
 from nhl_lightning.tracker import paths, symptoms
 from nhl_lightning.tracker.arguments import WrongArgumentError, check_kernels

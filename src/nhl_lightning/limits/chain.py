@@ -11,10 +11,11 @@ from torch.optim import Optimizer
 from nhl_lightning.functional.precision import widened
 from nhl_lightning.ladder import LadderError, WeightLayer
 from nhl_lightning.ladder.activations import Activation
+from nhl_lightning.ladder.parameters import ScaledParameter
 from nhl_lightning.limits.dynamics.problem import SGD, Coordinates
 from nhl_lightning.rates.optimizers import kind_of
 from nhl_lightning.rates.rules import Role, is_one_over
-from nhl_lightning.reader import Reading, ScaledParameter
+from nhl_lightning.reader import Reading
 
 #: How many standard errors a sample may be from what independent draws would give.
 _CHANCE = 5.0

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from nhl_lightning.functional.precision import moved
 from nhl_lightning.ladder import Ladder, LadderError
+from nhl_lightning.ladder.parameters import ScaledParameter
 from nhl_lightning.limits.dynamics.losses import Differentiated, Loss, as_loss
-from nhl_lightning.reader import ScaledParameter, read_ladder
+from nhl_lightning.reader import read_ladder
 
 #: Of the model's outputs and the targets.
 Criterion = Callable[[Tensor, Tensor], Tensor]

@@ -13,6 +13,7 @@ from nhl_lightning.functional.inputs import Array, as_tensor, require_same_rows
 from nhl_lightning.functional.precision import full_precision
 from nhl_lightning.functional.score import HELD_OUT_SAMPLES
 from nhl_lightning.ladder import LadderError
+from nhl_lightning.ladder.checks import settle
 from nhl_lightning.limits.chain import chain_of
 from nhl_lightning.limits.dynamics.problem import (
     Probe,
@@ -27,7 +28,7 @@ from nhl_lightning.limits.solution import NHLSolution
 from nhl_lightning.limits.solver import solved
 from nhl_lightning.probe.call import as_call
 from nhl_lightning.probe.fingerprints import fingerprints, padding_of
-from nhl_lightning.reader import read, read_ladder, settle
+from nhl_lightning.reader import read, read_ladder
 
 #: Into how many parts one number of steps is cut.
 _PARTS = 20

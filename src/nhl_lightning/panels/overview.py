@@ -15,7 +15,8 @@ _MOST_POINTS, _MOST_LISTED = 200, 4
 def overview(results: Results) -> Image | None:
     """The two most telling quantities against the step. None if none of them was measured."""
     history = results.history
-    names = [name for name in SCALES if any(tag.startswith(f"{name}/") for tag in results.last)]
+    measured = {tag.partition("/")[0] for tag in results.last}
+    names = [name for name in SCALES if name in measured]
     shown = {name: history.curves(name) for name in names[:2]}
     if not shown:
         return None

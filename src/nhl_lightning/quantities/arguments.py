@@ -7,12 +7,12 @@ from torch import Tensor
 
 from nhl_lightning.functional.precision import moved
 from nhl_lightning.ladder import Ladder
+from nhl_lightning.ladder.checks import Check, check_finite
 from nhl_lightning.probe.probe import not_finite_error
 from nhl_lightning.quantities.request import Layers, Request, checked_layers
 from nhl_lightning.quantities.table import TABLE
 from nhl_lightning.quantities.tangent import check_bias_lr
 from nhl_lightning.quantities.targets import Targets, unlabelled
-from nhl_lightning.reader import Check, check_finite
 
 
 def as_request(

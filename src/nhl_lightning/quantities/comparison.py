@@ -8,8 +8,8 @@ from nhl_lightning.functional.alignment import alignment
 from nhl_lightning.functional.centred import Centred
 from nhl_lightning.functional.precision import full_precision, moved
 from nhl_lightning.ladder import Ladder
+from nhl_lightning.ladder.checks import settle
 from nhl_lightning.quantities.arguments import check_same_inputs
-from nhl_lightning.reader import settle
 
 
 @torch.no_grad()

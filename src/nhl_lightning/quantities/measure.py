@@ -11,6 +11,7 @@ from torch import Tensor
 from nhl_lightning.functional.inputs import Array, as_tensor
 from nhl_lightning.functional.precision import full_precision, moved
 from nhl_lightning.ladder import Ladder
+from nhl_lightning.ladder.checks import Check, settle
 from nhl_lightning.probe.modules import Model
 from nhl_lightning.probe.probe import as_probe
 from nhl_lightning.quantities.arguments import as_request, check_same_inputs, check_targets
@@ -20,7 +21,7 @@ from nhl_lightning.quantities.request import Layers, Request
 from nhl_lightning.quantities.table import TABLE
 from nhl_lightning.quantities.targets import Targets, unlabelled
 from nhl_lightning.quantities.undefined import about_targets, doubts
-from nhl_lightning.reader import Check, read, settle
+from nhl_lightning.reader import read
 
 
 class Scalars(NamedTuple):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from nhl_lightning.functional.inputs import require_nonnegative
 from nhl_lightning.ladder import LadderError
+from nhl_lightning.ladder.parameters import ScaledParameter
 from nhl_lightning.probe.modules import Model, Modules, is_matrix
 from nhl_lightning.rates.layers import (
     few_samples,
@@ -21,7 +22,7 @@ from nhl_lightning.rates.layout import plain_roles
 from nhl_lightning.rates.optimizers import BUILT_FOR, BUILT_LR, NO_DECAY
 from nhl_lightning.rates.rules import Role
 from nhl_lightning.rates.uses import read_uses
-from nhl_lightning.reader import Reading, ScaledParameter
+from nhl_lightning.reader import Reading
 
 
 def mean_field_param_groups(

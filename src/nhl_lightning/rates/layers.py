@@ -3,12 +3,14 @@
 from typing import Any
 
 from nhl_lightning.ladder import LadderError
+from nhl_lightning.ladder.checks import settle
 from nhl_lightning.ladder.ladder import number_of
 from nhl_lightning.ladder.link import WeightLayer
+from nhl_lightning.ladder.parameters import ScaledParameter
 from nhl_lightning.probe.call import Call, as_call
 from nhl_lightning.probe.modules import Model
 from nhl_lightning.rates.rules import is_one_over
-from nhl_lightning.reader import Reading, ScaledParameter, read, settle
+from nhl_lightning.reader import Reading, read
 
 _SAMPLES = 16
 

@@ -4,9 +4,6 @@
 `graph`, `layers` and `values`. Other parts import from here alone.
 """
 
-from nhl_lightning.ladder.checks import Check, check_finite, judged, settle, stacked
-from nhl_lightning.ladder.parameters import ScaledParameter
-from nhl_lightning.probe.call import tensors_in
 from nhl_lightning.reader.graph.dense import recurrent_matrices
 from nhl_lightning.reader.graph.stored import embeddings, scalar_step, unscaled
 from nhl_lightning.reader.read import Reading, laid_out, ops_of, read, read_ladder
@@ -14,8 +11,7 @@ from nhl_lightning.reader.record.nodes import Node, ancestors
 from nhl_lightning.reader.record.ops import Kind
 from nhl_lightning.reader.values.assembly import Extras
 
-__all__ = ["Check", "Extras", "Reading", "check_finite", "judged", "laid_out", "read"]
-__all__ += ["ScaledParameter", "read_ladder", "settle", "stacked", "tensors_in"]
+__all__ = ["Extras", "Reading", "laid_out", "read", "read_ladder"]
 # For a part that walks the ops itself.
 __all__ += ["Kind", "Node", "ancestors", "embeddings", "ops_of", "recurrent_matrices"]
 __all__ += ["scalar_step", "unscaled"]

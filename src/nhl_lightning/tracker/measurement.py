@@ -10,13 +10,14 @@ from torch import Tensor
 
 from nhl_lightning.functional.alignment import chance_alignment
 from nhl_lightning.ladder import Ladder
+from nhl_lightning.ladder.checks import judged, stacked
 from nhl_lightning.probe.probe import not_finite
 from nhl_lightning.quantities.baseline import Baseline
 from nhl_lightning.quantities.context import Context
 from nhl_lightning.quantities.measure import Scalars, compute
 from nhl_lightning.quantities.request import Request
 from nhl_lightning.quantities.targets import Targets
-from nhl_lightning.reader import Reading, judged, stacked
+from nhl_lightning.reader import Reading
 from nhl_lightning.results.results import Latest
 from nhl_lightning.results.sketches import Sketch
 from nhl_lightning.tracker.sketching import sketches

@@ -8,6 +8,7 @@ from typing import Any
 
 from nhl_lightning.functional.kernels import layer_kernel
 from nhl_lightning.ladder import LadderError
+from nhl_lightning.ladder.checks import settle
 from nhl_lightning.limits.finite_width import distances_from_limit
 from nhl_lightning.panels.board import panels_at
 from nhl_lightning.panels.writer import Writer
@@ -17,7 +18,7 @@ from nhl_lightning.quantities.context import Context
 from nhl_lightning.quantities.request import Request
 from nhl_lightning.quantities.targets import Targets
 from nhl_lightning.rates.effective import bias_rate, rate_report
-from nhl_lightning.reader import Extras, Reading, settle
+from nhl_lightning.reader import Extras, Reading
 from nhl_lightning.results.causes import CAUSES, causes_of
 from nhl_lightning.results.markdown import literal
 from nhl_lightning.tracker import arguments, explain, held_out, judging, symptoms

@@ -10,12 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nhl_lightning._compat.dispatch import (
-    arguments_of,
-    composite_kernel,
-    is_higher_order,
-    packing_calls,
-)
+from nhl_lightning._compat import dispatch
 
 aten = torch.ops.aten
 
@@ -111,9 +106,9 @@ LEAF = Op("", Kind.LEAF)
 @cache
 def describe(func: Any) -> Op:
     """Rewrite a few known ops, write out whatever has a composite kernel, and run the rest."""
-    if is_higher_order(func):
+    if dispatch.is_higher_order(func):
         return Op(func.name(), Kind.OPAQUE, func, rewrite=_cond if func.name() == "cond" else None)
-    arguments = arguments_of(func)
+    arguments = dispatch.arguments_of(func)
     aliases = [argument.alias_info for argument in arguments]
     writes = tuple(i for i, alias in enumerate(aliases) if alias is not None and alias.is_write)
     outs = frozenset(arguments[i].name for i in writes if arguments[i].kwarg_only)
@@ -130,7 +125,7 @@ def describe(func: Any) -> Op:
         is_view=func.is_view,
         is_random=torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name,
         is_collective="c10d" in func.namespace,
-        rewrite=_REWRITES.get(func) or composite_kernel(func),
+        rewrite=_REWRITES.get(func) or dispatch.composite_kernel(func),
     )
 
 
@@ -210,7 +205,9 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
 def whole_calls() -> dict[Any, Op]:
     """Those that branch on the device, or on the lengths, before any op is seen: one node each."""
     layers = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, torch.lstm_cell, torch.gru_cell
-    kinds = dict.fromkeys(layers, Kind.RECURRENT) | dict.fromkeys(packing_calls(), Kind.PACK)
+    kinds = dict.fromkeys(layers, Kind.RECURRENT) | dict.fromkeys(
+        dispatch.packing_calls(), Kind.PACK
+    )
     return {function: Op(function.__name__, kind, function) for function, kind in kinds.items()}
 
 

@@ -89,11 +89,9 @@ class Tape:
 
 
 def _key(argument: Any) -> Hashable:
-    kind = type(argument)
-    if kind is Node:
-        order: int = argument.order
-        return order
-    if kind is list or kind is tuple:
+    if isinstance(argument, Node):
+        return argument.order
+    if (kind := type(argument)) is list or kind is tuple:
         return tuple([_key(item) for item in argument])
     return kind.__name__, argument if kind in _PLAIN else None
 
