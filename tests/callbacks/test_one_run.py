@@ -145,8 +145,9 @@ def test_a_finder_inside_the_fit_rewinds_nothing(save_probe):
     model, monitor = Scripted(), NHLMonitor(save_probe=save_probe)
     start, finder = model.net[0](X), AtEachEpoch(num_training_steps=15, update_attr=False)
     done = run(model, batches(), finder, monitor, max_epochs=3)
-    assert (monitor.history.steps[0], done.notices) == (0, {})
-    assert monitor.history.steps[-1] >= 12
+    # Under Lightning 2.5.0 the finder costs the fit an epoch, with or without a monitor.
+    assert (end := model.trainer.global_step) >= 8
+    assert (monitor.history.steps, done.notices) == (list(range(0, end + 1, 4)), {})
     assert done.has("drift/layer_1", rms(model.net[0](X) - start))
 
 
