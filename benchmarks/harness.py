@@ -11,6 +11,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 Work = Callable[[], object]
+#: One kind of work doubles its step in each round, and a step has 63 bits.
+_MOST_ROUNDS = 60
 
 
 class Comparison(NamedTuple):
@@ -42,7 +44,7 @@ def now(device: torch.device) -> float:
 def seconds(rivals: list[Work], device: torch.device, budget: float) -> list[float]:
     """Each one's median over at least three rounds, after one round to warm up."""
     rounds: list[list[float]] = []
-    while len(rounds) < 4 or sum(map(sum, rounds[1:])) < budget:
+    while len(rounds) < 4 or (sum(map(sum, rounds[1:])) < budget and len(rounds) < _MOST_ROUNDS):
         rounds.append([])
         for work in rivals:
             start = now(device)
