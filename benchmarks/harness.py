@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import accumulate
 from statistics import median
 from time import perf_counter
 from typing import NamedTuple
@@ -62,9 +61,17 @@ def peak_megabytes(work: Work, device: torch.device) -> float:
         return (torch.cuda.max_memory_allocated(device) - before) / 1e6
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as trace:
         work()
-    events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(accumulate(event.nbytes() for event in events), default=0) / 1e6
+    pending, changes = list(trace.profiler.kineto_results.experimental_event_tree()), []
+    while pending:
+        pending += (event := pending.pop()).children
+        if event.name == "[memory]":
+            changes.append((event.start_time_ns, event.extra_fields))
+    # By address, since the profiler also reports blocks that were there before the work.
+    held, peak = {}, 0
+    for _, block in sorted(changes, key=lambda change: change[0]):
+        held[block.ptr] = max(0, block.alloc_size)
+        peak = max(peak, sum(held.values()))
+    return peak / 1e6
 
 
 def require_same(name: str, ours: object, theirs: object, tolerance: float = 1e-3) -> None:
