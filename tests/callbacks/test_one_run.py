@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import lightning as L
@@ -146,7 +147,8 @@ def test_a_finder_inside_the_fit_rewinds_nothing(save_probe):
     start, finder = model.net[0](X), AtEachEpoch(num_training_steps=15, update_attr=False)
     done = run(model, batches(), finder, monitor, max_epochs=3)
     # Under Lightning 2.5.0 the finder costs the fit an epoch, with or without a monitor.
-    assert (end := model.trainer.global_step) >= 8
+    end = 8 if version("lightning") == "2.5.0" else 12
+    assert model.trainer.global_step == end
     assert (monitor.history.steps, done.notices) == (list(range(0, end + 1, 4)), {})
     assert done.has("drift/layer_1", rms(model.net[0](X) - start))
 
